@@ -1,0 +1,1 @@
+"""From a scaled loss to updated weights: loss scale, master weights, unscaling and skipping."""

@@ -1,0 +1,40 @@
+"""Reading a few numbers from a device without making the host wait for it."""
+
+import ctypes
+
+import torch
+
+
+class Readback:
+    """The values that a small int32 tensor holds at this point of the current stream.
+
+    On CUDA they travel to pinned memory behind the work already queued. Do not make one during
+    a graph capture, where that work does not run: see `capturing`.
+    """
+
+    __slots__ = ("_arrived", "_host")
+
+    def __init__(self, source: torch.Tensor) -> None:
+        self._arrived: torch.cuda.Event | None = None
+        if source.is_cuda:
+            self._host = torch.empty(source.shape, dtype=torch.int32, device="cpu", pin_memory=True)
+            self._host.copy_(source, non_blocking=True)
+            self._arrived = torch.cuda.Event()
+            self._arrived.record(torch.cuda.current_stream(source.device))
+        else:
+            self._host = source.to("cpu", torch.int32, copy=True)
+
+    def ready(self) -> bool:
+        """Whether `values` would return without waiting."""
+        return self._arrived is None or self._arrived.query()
+
+    def values(self) -> list[int]:
+        """The numbers, after waiting for them if they are still on their way."""
+        if self._arrived is not None and not self._arrived.query():
+            self._arrived.synchronize()
+        return list((ctypes.c_int32 * self._host.numel()).from_address(self._host.data_ptr()))
+
+
+def capturing(device: torch.device) -> bool:
+    """Whether work on this device is being recorded into a CUDA graph instead of being run."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
