@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios against the best peer. See docs/benchmarks.md."""
