@@ -1,0 +1,1 @@
+"""The parts of ``apex.contrib`` that training scripts use."""
