@@ -1,0 +1,107 @@
+"""The optimizers' update rules. Their twins for the kernels are in ``csrc/common/updates.h``.
+
+Each rule multiplies the gradient by ``grad_factor`` first, which unscales and clips it, and can
+write the rounded result to a ``copy`` of the parameter. Weight decay comes as two numbers: ``l2``
+is added to the gradient, and ``decay`` to the update.
+"""
+
+import math
+from collections.abc import Sequence
+from ctypes import c_float, c_int32
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .lists import ListKernel, Rule
+from .runtime import Family, Pointer, Scalar, struct
+
+FAMILY = Family("updates")
+
+
+class Step(NamedTuple):
+    """The number of an update, from 1: the sum of a part on the host and one on the device."""
+
+    host: int
+    device: Tensor | None = None
+
+
+def moments(
+    betas: Sequence[float], step: Step, bias_correction: bool, grad_averaging: bool = True
+) -> dict[str, Any]:
+    """The arguments of the rules that keep moving averages."""
+    beta1, beta2 = map(float, betas)
+    return {
+        "step_offset": step.device,
+        "step": step.host,
+        "beta1": beta1,
+        "beta2": beta2,
+        "gain1": 1.0 - beta1 if grad_averaging else 1.0,
+        "gain2": 1.0 - beta2,
+        # 1 - beta ** t loses half its digits in fp32, and -expm1(t * log(beta)) loses none.
+        "log_beta1": math.log(beta1) if bias_correction and beta1 > 0 else -math.inf,
+        "log_beta2": math.log(beta2) if bias_correction and beta2 > 0 else -math.inf,
+    }
+
+
+def weight_decay(amount: float, decoupled: bool) -> dict[str, float]:
+    """The two weight decay arguments of a rule."""
+    return {"l2": 0.0 if decoupled else amount, "decay": amount if decoupled else 0.0}
+
+
+def corrections(r: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The bias corrections of both moments, given the arguments from `moments`."""
+    step = torch.full((), r.step, dtype=like.dtype, device=like.device)
+    if r.step_offset is not None:
+        step = step + r.step_offset.reshape(()).to(like.device)
+    return -torch.expm1(step * r.log_beta1), -torch.expm1(step * r.log_beta2)
+
+
+_MOMENTS: dict[str, Any] = {
+    "step_offset": Pointer,
+    "step": c_int32,
+    **dict.fromkeys(["beta1", "beta2", "gain1", "gain2", "log_beta1", "log_beta2"], c_float),
+}
+_COMMON: dict[str, Any] = {"grad_factor": Scalar, "l2": c_float, "decay": c_float}
+
+
+def _example(device: torch.device, **more: Any) -> dict[str, Any]:
+    step = Step(5, torch.full((1,), -2, dtype=torch.int32, device=device))
+    factor = torch.full((), 0.5, dtype=torch.float32, device=device)
+    common = {"grad_factor": factor, "l2": 0.25, "decay": 0.125, "lr": 0.1, "eps": 1e-2}
+    return moments((0.8, 0.9), step, True) | common | more
+
+
+def _adam(r: Any, grad: Tensor, param: Tensor, m: Tensor, v: Tensor) -> dict[str, Tensor]:
+    c1, c2 = corrections(r, param)
+    unscaled = grad * r.grad_factor
+    grad = unscaled + r.l2 * param
+    m = r.beta1 * m + r.gain1 * grad
+    v = r.beta2 * v + r.gain2 * grad * grad
+    if r.correct_lr:
+        lr, update = r.lr * c2.sqrt() / c1, m / ((v + r.eps_inside).sqrt() + r.eps)
+    else:
+        lr, update = r.lr, (m / c1) / ((v / c2 + r.eps_inside).sqrt() + r.eps)
+    param = param - lr * (update + r.decay * param)
+    return {"param": param, "m": m, "v": v, "copy": param, "unscaled": unscaled}
+
+
+#: ``correct_lr`` selects the rule of 2019, which corrects the learning rate and not the moments.
+ADAM = ListKernel(
+    FAMILY,
+    "adam",
+    Rule(
+        struct(
+            "Adam",
+            **_MOMENTS,
+            **_COMMON,
+            lr=Scalar,
+            eps=c_float,
+            eps_inside=c_float,
+            correct_lr=c_int32,
+        ),
+        "<grad =param =m =v >copy? >unscaled?",
+        _adam,
+        lambda rows, device: _example(device, eps_inside=1e-2, correct_lr=False),
+    ),
+)
