@@ -1,0 +1,96 @@
+"""One all-reduce of many gradients."""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from apex_compat.apex_C import unflatten
+
+__all__ = ["Bucket", "Formula"]
+
+
+@dataclass(frozen=True)
+class Formula:
+    """``grad = after * (sum over ranks of before * grad)``, and where the result is kept."""
+
+    before: float
+    after: float
+    in_fp32: bool
+    #: Whether each ``.grad`` becomes a view of the flat result, instead of being copied from it.
+    retain: bool
+
+
+class Bucket:
+    """Parameters of one dtype and device whose gradients travel in one message.
+
+    The message is a copy, and ``.grad`` keeps its local value until `finish`. So autograd may go
+    on accumulating while the message is under way, and an outdated result can be dropped.
+    """
+
+    def __init__(self, params: Sequence[torch.Tensor]) -> None:
+        self.params = params
+        self._flat = torch.empty(0)
+        self._views: list[torch.Tensor] = []
+        self._work: dist.Work | None = None
+
+    @torch.no_grad()
+    def start(self, formula: Formula, group: dist.ProcessGroup | None) -> None:
+        """Send the gradients as they are now. One that is None counts as zero."""
+        self._wait()  # A backward pass that failed leaves its message under way.
+        self._allocate(formula)
+        views, grads = [], []
+        for param, view in zip(self.params, self._views, strict=True):
+            if param.grad is None:
+                view.zero_()
+            else:
+                views.append(view)
+                grads.append(param.grad.to_dense() if param.grad.is_sparse else param.grad)
+        if views:
+            torch._foreach_copy_(views, grads)
+        if formula.before != 1:
+            self._flat.mul_(formula.before)
+        self._work = dist.all_reduce(self._flat, group=group, async_op=True)
+
+    @torch.no_grad()
+    def finish(self, formula: Formula, skipped: Container[torch.Tensor]) -> torch.Tensor:
+        """Wait for the sum, make it the gradient of all but ``skipped``, and return it flat."""
+        self._wait()
+        flat, results = self._flat, self._views
+        if formula.after != 1:
+            flat.mul_(formula.after)
+        if formula.retain:
+            flat = flat.to(self.params[0].dtype)
+            results = unflatten(flat, self.params)
+            self._views = []  # The caller owns this buffer from now on.
+        grads, views = [], []
+        for param, view in zip(self.params, results, strict=True):
+            if param in skipped:
+                continue
+            if param.grad is not None and param.grad.is_sparse:
+                param.grad = view.to(param.dtype).to_sparse(param.grad.sparse_dim())
+            elif formula.retain:
+                param.grad = view
+            else:
+                if param.grad is None:
+                    param.grad = torch.empty_like(param)
+                grads.append(param.grad)
+                views.append(view)
+        if grads:
+            torch._foreach_copy_(grads, views)
+        return flat
+
+    def _allocate(self, formula: Formula) -> None:
+        first = self.params[0]
+        dtype = torch.promote_types(first.dtype, torch.float32) if formula.in_fp32 else first.dtype
+        if not self._views or self._flat.dtype != dtype:
+            size = sum(param.numel() for param in self.params)
+            self._flat = torch.empty(size, dtype=dtype, device=first.device)
+            self._views = unflatten(self._flat, self.params)
+
+    def _wait(self) -> None:
+        """With NCCL this orders the current stream after the message. The host goes on."""
+        if self._work is not None:
+            work, self._work = self._work, None
+            work.wait()

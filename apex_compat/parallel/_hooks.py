@@ -1,0 +1,101 @@
+"""The link between autograd and a DistributedDataParallel wrapper."""
+
+import functools
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from apex_compat.parallel._backward_end import BackwardEnd, require_engine_support
+from apex_compat.parallel._bucket import Formula
+from apex_compat.parallel._reduction import Reduction
+from apex_compat.parallel._schedule import Schedule
+
+if TYPE_CHECKING:
+    from apex_compat.parallel.distributed import DistributedDataParallel
+
+__all__ = ["GradientHooks"]
+
+
+class GradientHooks:
+    """Runs one `Reduction` for each backward pass that reaches the wrapper's parameters.
+
+    Everything starts from the first gradient of a pass, and nothing from ``forward``. The options
+    are read from the wrapper then too, because scripts change them as they go. The hooks are
+    removed when the wrapper is dropped.
+    """
+
+    def __init__(self, wrapper: "DistributedDataParallel") -> None:
+        require_engine_support()
+        self._wrapper = weakref.proxy(wrapper)
+        self._handles: dict[torch.Tensor, RemovableHandle] = {}
+        self._schedule = Schedule([])
+        self._running: tuple[weakref.ref[BackwardEnd], Reduction] | None = None
+        self._lock = threading.Lock()
+        weakref.finalize(wrapper, self._remove_hooks)
+        self._hook_parameters()
+
+    def _hook_parameters(self) -> list[torch.Tensor]:
+        """Hook the parameters that are new, and return all that can have a gradient."""
+        params = []
+        for param in self._wrapper.module.parameters():
+            if param not in self._handles and (param.is_floating_point() or param.is_complex()):
+                # A frozen parameter refuses the hook, but keeps one for when it is unfrozen.
+                trainable = param.requires_grad
+                param.requires_grad_(True)
+                self._handles[param] = param.register_post_accumulate_grad_hook(self._arrive)
+                param.requires_grad_(trainable)
+            if param.requires_grad or param.grad is not None:
+                params.append(param)
+        return params
+
+    def _remove_hooks(self) -> None:
+        for handle in self._handles.values():
+            handle.remove()
+
+    def _arrive(self, param: torch.Tensor) -> None:
+        if self._wrapper._disable_allreduce:
+            return
+        with self._lock:
+            end = self._running and self._running[0]()
+            if end is None or self._running is None:
+                reduction = self._begin()
+                end = BackwardEnd(functools.partial(self._finish, reduction))
+                self._running = weakref.ref(end), reduction
+            end.watch()
+        self._running[1].arrive(param)
+
+    def _begin(self) -> Reduction:
+        wrapper = self._wrapper
+        params = self._hook_parameters()
+        outgrown = self._schedule.early and (wrapper.needs_refresh or wrapper.delay_allreduce)
+        if outgrown or not self._schedule.fits(params):
+            self._schedule = Schedule(params)
+            wrapper.needs_refresh = True
+        factor = wrapper.gradient_predivide_factor
+        formula = Formula(
+            before=1 / factor,
+            after=factor / wrapper.world_size if wrapper.gradient_average else 1,
+            in_fp32=wrapper.allreduce_always_fp32,
+            retain=wrapper.retain_allreduce_buffers,
+        )
+        communicators = wrapper.allreduce_communicators
+        wrapper.callback_queued = True
+        return Reduction(self._schedule, formula, communicators[0] if communicators else [None])
+
+    def _finish(self, reduction: Reduction) -> None:
+        wrapper = self._wrapper
+        self._running = None
+        wrapper.callback_queued = False
+        with wrapper._profiled("allreduce"):
+            buffers = reduction.finish()
+        if wrapper.retain_allreduce_buffers:
+            wrapper.allreduce_buffers = buffers
+        if reduction.outdated:
+            wrapper.needs_refresh = True
+        elif wrapper.needs_refresh and not wrapper.delay_allreduce:
+            triggers = wrapper.allreduce_trigger_params
+            self._schedule.learn(reduction.arrivals, wrapper.message_size, triggers)
+            wrapper.needs_refresh = False
