@@ -30,13 +30,13 @@ class KernelCheck:
     _runner: tuple[Kernel, Backend] | None = field(default=None, repr=False)
 
     def time(self) -> tuple[float, float]:
-        """Seconds per call of the kernel and of its definition, on the inputs of the check."""
+        """Seconds per call of the kernel and of its definition, on inputs of a realistic size."""
         if self._runner is None:
             raise RuntimeError(f"{self.name} cannot be timed, because {self.error}. {self.fix}")
         kernel, backend = self._runner
         native, plain = [], []
-        args = next(iter(kernel.samples(backend.device)))
-        for _ in range(7):
+        args = kernel.workload(backend.device)
+        for _ in range(4):
             start = _clock(backend.device)
             kernel.native(backend, *args)
             middle = _clock(backend.device)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .lists import Column, Fold, ListKernel, Rule
+from .lists import Column, Fold, ListKernel, Rule, check_flag
 from .lists.memory import in_memory_order
 from .runtime import Backend, Entry, Family, Kernel, Pointer, Scalar, mark_written, pack, struct
 
@@ -104,9 +104,12 @@ def update_scale(
     ``state`` is int32 [4]: the bits of the fp32 scale, the passes since it last changed, the
     non-finite losses in a row, and whether this pass overflowed.
     """
+    if state.dtype is not torch.int32 or state.shape != (4,) or not state.is_contiguous():
+        raise ValueError(f"state must be int32 [4], not {state.dtype} {list(state.shape)}.")
+    check_flag("overflow", overflow)
     device = state.device
     if loss is not None:
-        loss = loss.detach().to(device, torch.float32)
+        loss = loss.to(device, torch.float32).view(())
     args = {
         "state": state,
         "overflow": overflow.to(device),
@@ -117,7 +120,7 @@ def update_scale(
         "window": min(window, 2**31 - 1),
         "tolerated": BAD_LOSSES_TOLERATED,
     }
-    if {type(state), type(overflow), type(state if loss is None else loss)} == {Tensor}:
+    if {type(state), type(args["overflow"]), type(state if loss is None else loss)} == {Tensor}:
         UPDATE_SCALE(device, args)
     else:
         UPDATE_SCALE.count_fallback("tensor subclass")
@@ -156,7 +159,10 @@ UNSCALE = ListKernel(
         struct("Unscale", factor=Scalar, invert=c_int32),
         "<grad <old? >out",
         _unscale,
-        lambda rows, device: {"factor": torch.full((), 3.0, device=device), "invert": True},
+        lambda rows, device: {
+            "factor": torch.full((), 3.0, dtype=torch.float32, device=device),
+            "invert": True,
+        },
     ),
 )
 CHECK_FINITE = ListKernel(

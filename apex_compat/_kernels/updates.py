@@ -49,7 +49,7 @@ def weight_decay(amount: float, decoupled: bool) -> dict[str, float]:
     return {"l2": 0.0 if decoupled else amount, "decay": amount if decoupled else 0.0}
 
 
-def corrections(r: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+def _corrections(r: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     """The bias corrections of both moments, given the arguments from `moments`."""
     step = torch.full((), r.step, dtype=like.dtype, device=like.device)
     if r.step_offset is not None:
@@ -57,11 +57,12 @@ def corrections(r: Any, like: Tensor) -> tuple[Tensor, Tensor]:
     return -torch.expm1(step * r.log_beta1), -torch.expm1(step * r.log_beta2)
 
 
-_MOMENTS: dict[str, Any] = {
-    "step_offset": Pointer,
-    "step": c_int32,
+_MOMENTS = struct(
+    "Moments",
+    step_offset=Pointer,
+    step=c_int32,
     **dict.fromkeys(["beta1", "beta2", "gain1", "gain2", "log_beta1", "log_beta2"], c_float),
-}
+)
 _COMMON: dict[str, Any] = {"grad_factor": Scalar, "l2": c_float, "decay": c_float}
 
 
@@ -72,18 +73,66 @@ def _example(device: torch.device, **more: Any) -> dict[str, Any]:
     return moments((0.8, 0.9), step, True) | common | more
 
 
+def _example_norms(rows: int, columns: int, device: torch.device) -> Tensor:
+    return torch.arange(rows * columns, dtype=torch.float32, device=device).view(rows, -1) % 5
+
+
+def _advance(r: Any, grad: Tensor, m: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return r.beta1 * m + r.gain1 * grad, r.beta2 * v + r.gain2 * grad * grad
+
+
 def _adam(r: Any, grad: Tensor, param: Tensor, m: Tensor, v: Tensor) -> dict[str, Tensor]:
-    c1, c2 = corrections(r, param)
+    c1, c2 = _corrections(r, param)
     unscaled = grad * r.grad_factor
-    grad = unscaled + r.l2 * param
-    m = r.beta1 * m + r.gain1 * grad
-    v = r.beta2 * v + r.gain2 * grad * grad
+    m, v = _advance(r, unscaled + r.l2 * param, m, v)
     if r.correct_lr:
         lr, update = r.lr * c2.sqrt() / c1, m / ((v + r.eps_inside).sqrt() + r.eps)
     else:
         lr, update = r.lr, (m / c1) / ((v / c2 + r.eps_inside).sqrt() + r.eps)
     param = param - lr * (update + r.decay * param)
     return {"param": param, "m": m, "v": v, "copy": param, "unscaled": unscaled}
+
+
+def _sgd(r: Any, grad: Tensor, param: Tensor, buffer: Any) -> dict[str, Tensor]:
+    update = grad * r.grad_factor + r.l2 * param
+    if r.momentum != 0:
+        buffer = update if r.first_use else r.momentum * buffer + r.gain * update
+        update = update + r.momentum * buffer if r.nesterov else buffer
+    param = param - r.lr * (update + r.decay * param)
+    return {"param": param, "buffer": buffer, "copy": param}
+
+
+def _adagrad(r: Any, grad: Tensor, param: Tensor, total: Tensor) -> dict[str, Tensor]:
+    grad = grad * r.grad_factor + r.l2 * param
+    total = total + grad * grad
+    param = param - r.lr * (grad / (total.sqrt() + r.eps) + r.decay * param)
+    return {"param": param, "sum": total, "copy": param}
+
+
+def _novograd(r: Any, grad: Tensor, param: Tensor, m: Tensor) -> dict[str, Tensor]:
+    c1, c2 = _corrections(r, param)
+    divisor = r.norms[r.index] / c2.sqrt() + r.eps
+    grad = grad * r.grad_factor
+    m = r.beta1 * m + r.gain1 * ((grad / divisor if r.inside_moment else grad) + r.l2 * param)
+    param = param - r.lr * (m / (c1 if r.inside_moment else c1 * divisor) + r.decay * param)
+    return {"param": param, "m": m, "copy": param}
+
+
+def _lamb_direction(r: Any, grad: Tensor, param: Tensor, m: Tensor, v: Tensor) -> dict[str, Any]:
+    c1, c2 = _corrections(r, param)
+    m, v = _advance(r, grad * r.grad_factor + r.l2 * param, m, v)
+    decay = r.decay if r.decays is None else r.decays[r.index]
+    update = (m / c1) / ((v / c2).sqrt() + r.eps) + decay * param
+    return {"m": m, "v": v, "update": update, "terms": [param * param, update * update]}
+
+
+def _lamb_apply(r: Any, update: Tensor, param: Tensor) -> dict[str, Tensor]:
+    rate = r.lr
+    if r.norms is not None:
+        of_param, of_update = r.norms[r.index]
+        rate = rate * torch.where((of_param != 0) & (of_update != 0), of_param / of_update, 1.0)
+    param = param - rate * update
+    return {"param": param, "copy": param}
 
 
 #: ``correct_lr`` selects the rule of 2019, which corrects the learning rate and not the moments.
@@ -93,7 +142,7 @@ ADAM = ListKernel(
     Rule(
         struct(
             "Adam",
-            **_MOMENTS,
+            moments=_MOMENTS,
             **_COMMON,
             lr=Scalar,
             eps=c_float,
@@ -103,5 +152,75 @@ ADAM = ListKernel(
         "<grad =param =m =v >copy? >unscaled?",
         _adam,
         lambda rows, device: _example(device, eps_inside=1e-2, correct_lr=False),
+    ),
+)
+#: ``buffer`` may be absent only without momentum.
+SGD = ListKernel(
+    FAMILY,
+    "sgd",
+    Rule(
+        struct(
+            "Sgd",
+            **_COMMON,
+            lr=Scalar,
+            momentum=c_float,
+            gain=c_float,
+            first_use=c_int32,
+            nesterov=c_int32,
+        ),
+        "<grad =param =buffer >copy?",
+        _sgd,
+        lambda rows, device: _example(device, momentum=0.9, gain=0.75, first_use=0, nesterov=1),
+    ),
+)
+ADAGRAD = ListKernel(
+    FAMILY,
+    "adagrad",
+    Rule(
+        struct("Adagrad", **_COMMON, lr=Scalar, eps=c_float),
+        "<grad =param =sum >copy?",
+        _adagrad,
+        lambda rows, device: _example(device),
+    ),
+)
+NOVOGRAD = ListKernel(
+    FAMILY,
+    "novograd",
+    Rule(
+        struct(
+            "NovoGrad",
+            moments=_MOMENTS,
+            **_COMMON,
+            lr=Scalar,
+            norms=Pointer,
+            eps=c_float,
+            inside_moment=c_int32,
+        ),
+        "<grad =param =m >copy?",
+        _novograd,
+        lambda rows, device: _example(
+            device, norms=_example_norms(rows, 1, device).view(-1) + 1, inside_moment=False
+        ),
+    ),
+)
+LAMB_DIRECTION = ListKernel(
+    FAMILY,
+    "lamb_direction",
+    Rule(
+        struct("LambDirection", moments=_MOMENTS, **_COMMON, decays=Pointer, eps=c_float),
+        "<grad <param =m =v >update",
+        _lamb_direction,
+        lambda rows, device: _example(device, decays=_example_norms(rows, 1, device).view(-1)),
+        totals=2,
+    ),
+)
+LAMB_APPLY = ListKernel(
+    FAMILY,
+    "lamb_apply",
+    Rule(
+        struct("LambApply", lr=Scalar, norms=Pointer),
+        "<update =param >copy?",
+        _lamb_apply,
+        lambda rows, device: {"lr": 0.1, "norms": _example_norms(rows, 2, device)},
     ),
 )

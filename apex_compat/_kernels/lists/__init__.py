@@ -1,6 +1,6 @@
 """Applying one elementwise rule to whole lists of tensors, in one pass over their memory."""
 
-from .kernel import ListKernel
+from .kernel import ListKernel, check_flag
 from .rule import Call, Column, Fold, Rule
 
-__all__ = ["Call", "Column", "Fold", "ListKernel", "Rule"]
+__all__ = ["Call", "Column", "Fold", "ListKernel", "Rule", "check_flag"]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .._torch_private import stored_values
-from ..runtime import Scalar, mark_written
+from ..runtime import mark_written
 from .rule import Call, Column, Fold, Rule
 
 
@@ -27,7 +27,7 @@ def _apply_row(rule: Rule, row: list[Any], call: Call, index: int) -> None:
     wide = torch.float64 if double else torch.float32
     args = _arguments(rule, call, first.device)
     args.index, args.dtypes = index, [t if t is None else t.dtype for t in tensors]
-    inputs = [tensors[slot] for slot in rule.marked("<=")]
+    inputs = [tensors[slot] for slot in rule.reads]
     values = [t if t is None else t.to(first.device, wide).reshape(first.shape) for t in inputs]
     results = rule.formula(args, *values)
 
@@ -38,20 +38,29 @@ def _apply_row(rule: Rule, row: list[Any], call: Call, index: int) -> None:
     if call.totals is not None and first.numel():
         totals = torch.stack([_whole(_fold(term, rule.fold)) for term in results["terms"]])
         call.totals[index] = _unless(skip, totals)
-    for slot in rule.marked(">="):
+    for slot in rule.writes:
         if (target := tensors[slot]) is not None:
             new = results[rule.names[slot]].to(target.device).reshape(target.shape)
-            target.copy_(new if skip is None else torch.where(skip.to(new.device), target, new))
-            if row[slot].layout is not torch.strided:
-                mark_written([row[slot]])
+            if skip is not None:
+                new = torch.where(skip.to(new.device), target, new)
+            _write(row[slot], target, new)
+
+
+def _write(tensor: torch.Tensor, view: torch.Tensor, new: torch.Tensor) -> None:
+    if tensor.is_conj():
+        tensor.copy_(torch.view_as_complex(new.contiguous()))
+        return
+    view.copy_(new)
+    if tensor.layout is not torch.strided:
+        mark_written([tensor])
 
 
 def _arguments(rule: Rule, call: Call, device: torch.device) -> SimpleNamespace:
     args = SimpleNamespace(**call.args)
-    for name, kind in rule.args._fields_:
-        if isinstance(value := call.args[name], torch.Tensor):
+    for name, value in call.args.items():
+        if isinstance(value, torch.Tensor):
             value = value.to(device)
-            setattr(args, name, value.reshape(()).float() if kind is Scalar else value)
+            setattr(args, name, value.reshape(()) if name in rule.scalars else value)
     return args
 
 

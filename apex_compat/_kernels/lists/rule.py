@@ -3,9 +3,12 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
+
+from ..runtime import Scalar
 
 #: One tensor per row. None stands for a tensor, or a whole column, that the rule can do without.
 Column = Sequence[torch.Tensor | None] | None
@@ -42,16 +45,28 @@ class Rule:
     totals: int = 0
     fold: Fold = Fold.SUM
 
-    def __post_init__(self) -> None:
-        assert all(slot[0] in "<>=" for slot in self.slots.split()), self.slots
-
-    @property
+    @cached_property
     def names(self) -> list[str]:
         return [slot.strip("<>=?") for slot in self.slots.split()]
 
-    def marked(self, marks: str) -> list[int]:
-        """The positions of the slots that carry one of these marks."""
-        return [i for i, slot in enumerate(self.slots.split()) if set(slot) & set(marks)]
+    @cached_property
+    def reads(self) -> list[int]:
+        return [i for i, slot in enumerate(self.slots.split()) if slot[0] != ">"]
+
+    @cached_property
+    def writes(self) -> list[int]:
+        return [i for i, slot in enumerate(self.slots.split()) if slot[0] != "<"]
+
+    @cached_property
+    def scalars(self) -> set[str]:
+        """The arguments that may be a number or a tensor of one element."""
+        return {name for name, kind in self.args.fields.items() if kind is Scalar}
+
+    def new_totals(self, rows: int, device: torch.device) -> torch.Tensor | None:
+        if not self.totals:
+            return None
+        dtype = torch.int32 if self.fold is Fold.WRAPPING_SUM else torch.float32
+        return torch.zeros(rows, self.totals, dtype=dtype, device=device)
 
 
 class Call(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 
 from . import settings
 from .backend import Backend
-from .devices import backend_for
+from .devices import backend_for, holds_no_data
 from .settings import KernelError
 from .source import Entry, Family
 from .usage import TORCH, calls
@@ -29,6 +29,7 @@ class Kernel:
         definition: called as ``definition(*args)``, and written in plain torch.
         samples: gives small argument tuples on a device, the same ones each time, without using
             the global random generator. Together they should reach every entry and variant.
+        workload: gives arguments of a realistic size, for timing. By default, the first sample.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class Kernel:
         native: Callable[..., Any],
         definition: Callable[..., Any],
         samples: Callable[[torch.device], Iterable[tuple[Any, ...]]],
+        workload: Callable[[torch.device], tuple[Any, ...]] | None = None,
     ) -> None:
         self.family = family
         self.name = name
@@ -47,6 +49,7 @@ class Kernel:
         self.native = native
         self.definition = definition
         self.samples = samples
+        self.workload = workload or (lambda device: next(iter(samples(device))))
         family.kernels.append(self)
 
     def __call__(self, device: torch.device, *args: Any) -> Any:
@@ -71,11 +74,9 @@ class Kernel:
         mode = settings.mode()
         if mode == "torch":
             return "APEX_COMPAT_KERNELS is torch"
-        if device.type == "meta":
-            return "meta tensors hold no data"
         backend = backend_for(device)
         if isinstance(backend, KernelError):
-            return backend.cause
+            return backend.cause if holds_no_data(device) else self._give_up(backend, device, mode)
         if self not in backend.verdicts and backend.capturing():
             return "first used during a graph capture, where it cannot be checked"
         error = self.verdict(backend)
@@ -94,7 +95,7 @@ class Kernel:
             backend.load(self.family, self.entries)
             isolated(verify, self, backend)
         except KernelError as error:
-            return error.with_traceback(None)
+            return KernelError(error.cause, error.fix)  # without the frames and their tensors
         return None
 
     def _give_up(self, error: KernelError, device: torch.device, mode: str) -> str:

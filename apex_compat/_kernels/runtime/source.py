@@ -82,7 +82,7 @@ def translation_unit(family: Family, entries: Iterable[Entry], target: str) -> s
     """The family's source for "cpu" or "cuda", with checked structs and unmangled entry points."""
     source = f"cpu/{family.name}.cpp" if target == "cpu" else f"cuda/{family.name}.cu"
     lines = ['#include "common/entry.h"', f'#include "{source}"']
-    for entry, variant in instances(entries, target):
+    for entry, variant in instances(dict.fromkeys(entries), target):
         lines += assertions(entry.args)
         lines.append(
             f"ENTRY({entry.symbol(variant)}, {entry.args.__name__}, {entry.threads}, "

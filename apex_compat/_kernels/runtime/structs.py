@@ -13,9 +13,10 @@ Pointer = ctypes.c_void_p
 MAX_BYTES = 4096
 
 _CPP_TYPES: dict[Any, str] = {
+    Pointer: "void*",
     ctypes.c_float: "float",
     ctypes.c_double: "double",
-    ctypes.c_uint8: "unsigned char",
+    ctypes.c_uint8: "Type",
     ctypes.c_int32: "int",
     ctypes.c_int64: "Index",
 }
@@ -23,7 +24,9 @@ _CPP_TYPES: dict[Any, str] = {
 
 def struct(cpp_name: str, /, **fields: Any) -> Any:
     """The ctypes twin of a C++ struct. A field is a number, a pointer, a struct or an array."""
-    twin = type(cpp_name, (ctypes.Structure,), {"_fields_": list(fields.items())})
+    # An empty struct takes one byte in C++.
+    members = list(fields.items()) or [("unused", ctypes.c_uint8)]
+    twin = type(cpp_name, (ctypes.Structure,), {"_fields_": members, "fields": fields})
     if ctypes.sizeof(twin) > MAX_BYTES:
         raise ValueError(f"{cpp_name} has {ctypes.sizeof(twin)} bytes; the limit is {MAX_BYTES}.")
     return twin
@@ -34,11 +37,15 @@ Scalar = struct("Scalar", device=Pointer, host=ctypes.c_float)
 
 
 def pack(layout: Any, /, **values: Any) -> Any:
-    """Fill every field of a struct. The caller keeps the tensors alive until the launch."""
+    """Fill every field of a struct. The caller keeps the tensors alive until the launch.
+
+    A nested struct is given packed, or else its fields are given beside the others.
+    """
     fields = []
-    for name, kind in layout._fields_:
-        value = values[name]
-        if isinstance(value, torch.Tensor):
+    for name, kind in layout.fields.items():
+        if name not in values and issubclass(kind, ctypes.Structure):
+            value = pack(kind, **values)
+        elif isinstance(value := values[name], torch.Tensor):
             value = (value.data_ptr(), 0.0) if kind is Scalar else value.data_ptr()
         elif kind is Scalar:
             value = (None, value)
@@ -52,11 +59,11 @@ def assertions(layout: Any) -> Iterator[str]:
     """C++ that compiles only if the struct there has the same size, offsets and types."""
     name = layout.__name__
     yield f'static_assert(sizeof({name}) == {ctypes.sizeof(layout)}, "size of {name}");'
-    for field, kind in layout._fields_:
+    for field, kind in layout.fields.items():
         place = getattr(layout, field)
         while issubclass(kind, ctypes.Array):
             kind = kind._type_
-        cpp_type = "void*" if kind is Pointer else _CPP_TYPES.get(kind, kind.__name__)
+        cpp_type = _CPP_TYPES.get(kind, kind.__name__)
         yield f"ASSERT_FIELD({name}, {field}, {place.offset}, {place.size}, {cpp_type});"
         if issubclass(kind, ctypes.Structure):
             yield from assertions(kind)

@@ -1,0 +1,2 @@
+#include "common/updates.h"
+#include "cuda/lists.cuh"

@@ -1,0 +1,2 @@
+#include "common/vectors.h"
+#include "cuda/lists.cuh"
