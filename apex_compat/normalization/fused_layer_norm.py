@@ -5,7 +5,7 @@ ran ``F.layer_norm`` and `manual_rms_norm`, and so the dtypes are theirs.
 """
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -60,7 +60,10 @@ class _NormModule(nn.Module):
     decay by ``isinstance``.
     """
 
-    weight: Tensor
+    if TYPE_CHECKING:  # TorchScript would take these at their word, and refuse None.
+        weight: Tensor
+        bias: Tensor
+
     # apex pickled the layers without this until 2023.
     memory_efficient = False
     _parameter_names: tuple[str, ...] = ("weight",)
@@ -100,7 +103,6 @@ class FusedLayerNorm(_NormModule):
     """
 
     _parameter_names = ("weight", "bias")
-    bias: Tensor
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

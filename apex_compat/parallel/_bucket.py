@@ -10,6 +10,9 @@ from apex_compat.apex_C import unflatten
 
 __all__ = ["Bucket", "Formula"]
 
+# From this mean size on, a call for each CPU tensor costs less than a second pass over memory.
+_LARGE = 16384
+
 
 @dataclass(frozen=True)
 class Formula:
@@ -42,11 +45,12 @@ class Bucket:
         self._allocate(formula)
         views, grads = [], []
         for param, view in zip(self.params, self._views, strict=True):
-            if param.grad is None:
+            grad = param.grad
+            if grad is None:
                 view.zero_()
             else:
                 views.append(view)
-                grads.append(param.grad.to_dense() if param.grad.is_sparse else param.grad)
+                grads.append(grad.to_dense() if grad.is_sparse else grad)
         if views:
             torch._foreach_copy_(views, grads)
         if formula.before != 1:
@@ -54,32 +58,41 @@ class Bucket:
         self._work = dist.all_reduce(self._flat, group=group, async_op=True)
 
     @torch.no_grad()
-    def finish(self, formula: Formula, skipped: Container[torch.Tensor]) -> torch.Tensor:
-        """Wait for the sum, make it the gradient of all but ``skipped``, and return it flat."""
+    def finish(self, formula: Formula, skipped: Container[int]) -> torch.Tensor:
+        """Wait for the sum, make it the gradient of all but the ``skipped`` ids, and return it."""
         self._wait()
-        flat, results = self._flat, self._views
-        if formula.after != 1:
-            flat.mul_(formula.after)
+        flat, results, factor = self._flat, self._views, formula.after
         if formula.retain:
-            flat = flat.to(self.params[0].dtype)
+            flat, factor = flat.mul_(factor).to(self.params[0].dtype), 1
             results = unflatten(flat, self.params)
             self._views = []  # The caller owns this buffer from now on.
         grads, views = [], []
         for param, view in zip(self.params, results, strict=True):
-            if param in skipped:
+            if id(param) in skipped:
                 continue
-            if param.grad is not None and param.grad.is_sparse:
-                param.grad = view.to(param.dtype).to_sparse(param.grad.sparse_dim())
+            grad = param.grad
+            if grad is not None and grad.is_sparse:
+                param.grad = (view * factor).to(grad.dtype).to_sparse(grad.sparse_dim())
             elif formula.retain:
                 param.grad = view
             else:
-                if param.grad is None:
-                    param.grad = torch.empty_like(param)
-                grads.append(param.grad)
+                if grad is None:
+                    grad = param.grad = torch.empty_like(param)
+                grads.append(grad)
                 views.append(view)
         if grads:
-            torch._foreach_copy_(grads, views)
+            self._copy_scaled(grads, views, factor)
         return flat
+
+    def _copy_scaled(
+        self, grads: list[torch.Tensor], views: list[torch.Tensor], factor: float
+    ) -> None:
+        if self._flat.is_cpu and self._flat.numel() > _LARGE * len(grads):
+            for grad, view in zip(grads, views, strict=True):
+                torch.mul(view, factor, out=grad)
+        else:
+            self._flat.mul_(factor)
+            torch._foreach_copy_(grads, views)
 
     def _allocate(self, formula: Formula) -> None:
         first = self.params[0]

@@ -1,9 +1,10 @@
 """The link between autograd and a DistributedDataParallel wrapper."""
 
 import functools
+import math
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -29,30 +30,34 @@ class GradientHooks:
 
     def __init__(self, wrapper: "DistributedDataParallel") -> None:
         require_engine_support()
-        self._wrapper = weakref.proxy(wrapper)
-        self._handles: dict[torch.Tensor, RemovableHandle] = {}
+        self._wrapper = cast("DistributedDataParallel", weakref.proxy(wrapper))
+        self._handles: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
         self._schedule = Schedule([])
         self._running: tuple[weakref.ref[BackwardEnd], Reduction] | None = None
+        # Autograd has a thread for each device, and a model may span several.
         self._lock = threading.Lock()
         weakref.finalize(wrapper, self._remove_hooks)
         self._hook_parameters()
 
     def _hook_parameters(self) -> list[torch.Tensor]:
         """Hook the parameters that are new, and return all that can have a gradient."""
-        params = []
+        params: list[torch.Tensor] = []
         for param in self._wrapper.module.parameters():
-            if param not in self._handles and (param.is_floating_point() or param.is_complex()):
-                # A frozen parameter refuses the hook, but keeps one for when it is unfrozen.
-                trainable = param.requires_grad
-                param.requires_grad_(True)
-                self._handles[param] = param.register_post_accumulate_grad_hook(self._arrive)
-                param.requires_grad_(trainable)
+            if id(param) not in self._handles:
+                self._hook(param)
             if param.requires_grad or param.grad is not None:
                 params.append(param)
         return params
 
+    def _hook(self, param: torch.Tensor) -> None:
+        if param.is_floating_point() or param.is_complex():
+            # A frozen parameter refuses the hook, but keeps one for when it is unfrozen.
+            trainable = param.requires_grad
+            handle = param.requires_grad_(True).register_post_accumulate_grad_hook(self._arrive)
+            self._handles[id(param)] = param.requires_grad_(trainable), handle
+
     def _remove_hooks(self) -> None:
-        for handle in self._handles.values():
+        for _, handle in self._handles.values():
             handle.remove()
 
     def _arrive(self, param: torch.Tensor) -> None:
@@ -65,7 +70,7 @@ class GradientHooks:
                 end = BackwardEnd(functools.partial(self._finish, reduction))
                 self._running = weakref.ref(end), reduction
             end.watch()
-        self._running[1].arrive(param)
+            self._running[1].arrive(param)
 
     def _begin(self) -> Reduction:
         wrapper = self._wrapper
@@ -89,8 +94,11 @@ class GradientHooks:
         wrapper = self._wrapper
         self._running = None
         wrapper.callback_queued = False
+        # Scripts expect one retained buffer for each dtype. Otherwise, several messages let
+        # copying overlap with communication.
+        message_size = math.inf if wrapper.retain_allreduce_buffers else wrapper.message_size
         with wrapper._profiled("allreduce"):
-            buffers = reduction.finish()
+            buffers = reduction.finish(message_size)
         if wrapper.retain_allreduce_buffers:
             wrapper.allreduce_buffers = buffers
         if reduction.outdated:

@@ -22,19 +22,24 @@ class Schedule:
     """
 
     def __init__(self, params: Sequence[torch.Tensor]) -> None:
-        self.params = params
+        # Tables are keyed by id, since a tensor's own hash is a slow Python function.
+        self.params = {id(param): param for param in params}
         self.early: list[Bucket] = []
         #: The position in `early` of each parameter that is there.
-        self.position: dict[torch.Tensor, int] = {}
+        self.position: dict[int, int] = {}
         self._layout = _layout(params)
         self._late: dict[tuple[int, ...], Bucket] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.params.values())).device
 
     def fits(self, params: Sequence[torch.Tensor]) -> bool:
         return self._layout == _layout(params)
 
     def learn(
         self,
-        arrivals: Mapping[torch.Tensor, int],
+        arrivals: Mapping[int, int],
         message_size: int,
         triggers: Iterable[torch.Tensor] | None,
     ) -> None:
@@ -44,18 +49,22 @@ class Schedule:
         two checkpoint segments, is not final at first, and one that did not arrive would hold up
         every bucket behind it.
         """
-        order = {param: index for index, param in enumerate(arrivals)}
-        rows = [(arrivals.get(param) != 1, order.get(param, 0)) for param in self.params]
-        agreed = combine(rows, dist.ReduceOp.MAX, self.params[0].device).tolist()
+        order = {key: index for index, key in enumerate(arrivals)}
+        rows = [(arrivals.get(key) != 1, order.get(key, 0)) for key in self.params]
+        agreed = combine(rows, dist.ReduceOp.MAX, self.device).tolist()
+        params = list(self.params.values())
         once = sorted((when, index) for index, (late, when) in enumerate(agreed) if not late)
-        groups = _split([self.params[index] for _, index in once], message_size, triggers)
+        ordered = [params[index] for _, index in once]
+        groups = _split(ordered, message_size, triggers)
+        complete = {id(param): index for index, param in enumerate(ordered)}
+        groups.sort(key=lambda group: complete[id(group[-1])])
         self.early = [Bucket(group) for group in groups]
-        self.position = {param: index for index, group in enumerate(groups) for param in group}
+        self.position = {id(param): index for index, group in enumerate(groups) for param in group}
         self._late = {}
 
-    def late(self, params: Iterable[torch.Tensor]) -> list[Bucket]:
-        """One bucket for each dtype of ``params``. Those of the last call are used again."""
-        groups = group_by_type(params)
+    def late(self, params: Sequence[torch.Tensor], message_size: float) -> list[Bucket]:
+        """Buckets for ``params``. Those of the last call are used again, with their buffers."""
+        groups = _split(params, message_size, None)
         groups.sort(key=lambda group: _DTYPE_ORDER.get(group[0].dtype, len(_DTYPE_ORDER)))
         keyed = {tuple(map(id, group)): group for group in groups}
         self._late = {key: self._late.get(key) or Bucket(group) for key, group in keyed.items()}
@@ -67,9 +76,9 @@ def _layout(params: Sequence[torch.Tensor]) -> list[tuple[object, ...]]:
 
 
 def _split(
-    params: Sequence[torch.Tensor], message_size: int, triggers: Iterable[torch.Tensor] | None
+    params: Sequence[torch.Tensor], message_size: float, triggers: Iterable[torch.Tensor] | None
 ) -> list[list[torch.Tensor]]:
-    """Cut ``params`` into groups of one type, ordered by the arrival of their last member."""
+    """Cut ``params`` into groups of one type, each closed by its size or by a trigger."""
     closing = None if triggers is None else set(triggers)
     groups: list[list[torch.Tensor]] = []
     for same_type in group_by_type(params):
@@ -81,5 +90,4 @@ def _split(
             if full or param is same_type[-1]:
                 groups.append(group)
                 group, size = [], 0
-    arrival = {param: index for index, param in enumerate(params)}
-    return sorted(groups, key=lambda group: arrival[group[-1]])
+    return groups

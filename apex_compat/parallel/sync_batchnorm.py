@@ -1,7 +1,7 @@
 """Batch normalization over the batches of all ranks."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -206,4 +206,4 @@ def create_syncbn_process_group(group_size: int) -> dist.ProcessGroup | None:
         )
     starts = range(0, ranks, group_size)
     groups = [dist.new_group(list(range(start, start + group_size))) for start in starts]
-    return groups[dist.get_rank() // group_size]
+    return cast(dist.ProcessGroup, groups[dist.get_rank() // group_size])

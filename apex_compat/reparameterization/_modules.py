@@ -3,7 +3,7 @@
 from torch import nn
 
 from apex_compat.reparameterization._torch_private import forward_pre_hooks
-from apex_compat.reparameterization.reparameterization import Reparameterization
+from apex_compat.reparameterization.reparameterization import Reparameterization, eligible_weight
 from apex_compat.reparameterization.weight_norm import WeightNorm
 
 __all__ = [
@@ -28,15 +28,11 @@ def apply_reparameterization(
     """
     if reparameterization is None:
         raise AssertionError("Pass a subclass of Reparameterization, such as WeightNorm.")
-    applied = []
-    try:
-        for each in [name] if name else _parameter_names(module):
-            hook = reparameterization.apply(module, each, dim, reparameterization, hook_child)
-            applied.append(hook)
-    except Exception:
-        for hook in filter(None, applied):
-            hook.remove(hook.module)
-        raise
+    names = [name] if name else _parameter_names(module)
+    for each in names:  # All are checked first, so that a bad argument changes nothing.
+        eligible_weight(module, each, dim)
+    for each in names:
+        reparameterization.apply(module, each, dim, reparameterization, hook_child)
     return module
 
 

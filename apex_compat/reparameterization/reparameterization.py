@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from apex_compat.reparameterization._torch_private import forward_pre_hooks
 
-__all__ = ["Reparameterization"]
+__all__ = ["Reparameterization", "eligible_weight"]
 
 
 class Reparameterization:
@@ -50,15 +50,10 @@ class Reparameterization:
 
         As in apex, embeddings and parameters of fewer than two dimensions are left alone.
         """
-        owner, leaf = Reparameterization.get_module_and_name(module, name)
-        weight = getattr(owner, leaf, None)
-        if not isinstance(weight, nn.Parameter):
-            raise ValueError(
-                f"{type(module).__name__} has no parameter {name!r}, or it is already "
-                "reparameterized. Pass a name from named_parameters()."
-            )
-        if weight.dim() < 2 or isinstance(owner, nn.Embedding | nn.EmbeddingBag):
+        weight = eligible_weight(module, name, dim)
+        if weight is None:
             return None
+        owner, leaf = Reparameterization.get_module_and_name(module, name)
         host, name = (owner, leaf) if hook_child else (module, name)
         hook = (reparameterization or Reparameterization)(name, dim, host)
         names, params = hook.reparameterize(leaf, weight, dim)
@@ -108,3 +103,19 @@ class Reparameterization:
         twin = memo[id(self)] = copy.copy(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
+
+
+def eligible_weight(module: nn.Module, name: str, dim: int | None) -> nn.Parameter | None:
+    """The parameter ``name``, or None if it is of a kind that is left alone."""
+    owner, leaf = Reparameterization.get_module_and_name(module, name)
+    weight = getattr(owner, leaf, None)
+    if not isinstance(weight, nn.Parameter):
+        raise ValueError(
+            f"{type(module).__name__} has no parameter {name!r}, or it is already "
+            "reparameterized. Pass a name from named_parameters()."
+        )
+    if weight.dim() < 2 or isinstance(owner, nn.Embedding | nn.EmbeddingBag):
+        return None
+    if dim is not None and not -weight.dim() <= dim < weight.dim():
+        raise ValueError(f"dim={dim} is not a dimension of {name}, of shape {list(weight.shape)}.")
+    return weight

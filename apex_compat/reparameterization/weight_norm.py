@@ -34,7 +34,5 @@ def _norm(weight: Tensor, dim: int | None) -> Tensor:
     dtype = torch.promote_types(weight.dtype, torch.float32)
     if dim is None:
         return torch.linalg.vector_norm(weight, dtype=dtype)
-    if not -weight.dim() <= dim < weight.dim():
-        raise ValueError(f"dim={dim} is not a dimension of a weight of shape {list(weight.shape)}.")
     others = [other for other in range(weight.dim()) if other != dim % weight.dim()]
     return torch.linalg.vector_norm(weight, dim=others, keepdim=True, dtype=dtype)
