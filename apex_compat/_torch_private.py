@@ -7,12 +7,36 @@ that needs it, with a warning.
 import functools
 import operator
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 
-__all__ = ["BatchNorm", "available", "current_raw_stream", "graph_task_id", "queue_callback"]
+__all__ = [
+    "REPLICATE",
+    "STEP_IS_TRACKED",
+    "BatchNorm",
+    "DispatchKey",
+    "FunctionContext",
+    "available",
+    "current_raw_stream",
+    "function_of",
+    "graph_task_id",
+    "has_kernel",
+    "has_state_dict_hook",
+    "in_backward",
+    "is_functional_tensor_op",
+    "note_step_called",
+    "opted_out_of_autocast",
+    "own_parameters",
+    "queue_callback",
+    "run_backward",
+    "set_state_dict_hook",
+    "uncompiled",
+    "unshare_children",
+    "version",
+]
 
 
 def _find(path: str) -> Any:
@@ -28,6 +52,72 @@ graph_task_id = _find("_C._current_graph_task_id")
 queue_callback = _find("autograd.Variable._execution_engine.queue_callback")
 #: The CUstream of a device index, without building a Stream object. CUDA builds only.
 current_raw_stream = _find("_C._cuda_getCurrentRawStream")
+#: The one function through which ``backward`` and ``grad`` enter the engine.
+run_backward = _find("autograd._engine_run_backward")
+#: The base class of every custom Function's ``ctx``.
+FunctionContext = _find("autograd.function.BackwardCFunction")
+#: Whether an op has a kernel for a dispatch key, both given by name.
+has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
+DispatchKey = _find("_C.DispatchKey")
+
+#: The Function that a context class belongs to.
+function_of = operator.attrgetter("_forward_cls")
+#: A module's own parameters by name, at a tenth of the cost of ``parameters(recurse=False)``.
+own_parameters = operator.attrgetter("_parameters")
+#: How often a tensor has been written in place.
+version = operator.attrgetter("_version")
+#: The method with which DataParallel copies a module.
+REPLICATE = "_replicate_for_data_parallel"
+#: Set on an optimizer's ``step`` once an LR scheduler has wrapped it.
+STEP_IS_TRACKED = "_wrapped_by_lr_sched"
+
+
+def in_backward() -> bool:
+    return graph_task_id is not None and graph_task_id() != -1
+
+
+def opted_out_of_autocast(ctx: Any) -> bool:
+    """Whether ``custom_fwd`` turned autocast off, with no ``custom_bwd`` to do so in backward."""
+    decorated = hasattr(ctx._forward_cls.backward, "__wrapped__")
+    return getattr(ctx, "_fwd_used_autocast", True) is False and not decorated
+
+
+def is_functional_tensor_op(op: Any) -> bool:
+    """Whether an overload goes through the dispatcher and writes to none of its arguments."""
+    schema = op._schema
+    try:
+        torch._C._dispatch_find_schema_or_throw(schema.name, schema.overload_name)
+    except RuntimeError:  # it exists in TorchScript alone
+        return False
+    return not schema.is_mutable and "Dimname" not in op.name() and "name" not in op.name()
+
+
+def has_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> bool:
+    return hook in module._state_dict_hooks.values()
+
+
+def set_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None], present: bool) -> None:
+    """Add or remove a hook without a handle, which a copied or unpickled module would lack."""
+    if present:
+        module._state_dict_hooks[hook.__name__] = hook  # type: ignore[index]
+    else:
+        module._state_dict_hooks.pop(hook.__name__, None)  # type: ignore[call-overload]
+
+
+def unshare_children(shallow_copy: torch.nn.Module) -> None:
+    """Let a module's shallow copy have its children replaced without touching the original."""
+    shallow_copy._modules = shallow_copy._modules.copy()
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside what ``torch.compile`` returned, or the module itself."""
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else inner
+
+
+def note_step_called(optimizer: Any) -> None:
+    """Tell LR schedulers that ``step`` was called, so that a skipped one draws no warning."""
+    optimizer._opt_called = True
 
 
 def available(feature: str, *needed: object) -> bool:

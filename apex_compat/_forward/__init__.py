@@ -1,0 +1,1 @@
+"""Which dtype each op runs in: wrappers, replay, the op policy and repair."""

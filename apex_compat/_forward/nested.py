@@ -1,0 +1,147 @@
+"""Casting the tensors inside arguments and results.
+
+A container keeps its type, and its identity when nothing in it changes. The caller's containers
+are copied, never edited, and no iterator is consumed.
+"""
+
+import copy
+import dataclasses
+import types
+from collections import UserList, deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from apex_compat._policy import HALF_DTYPES
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.Size})
+
+
+class Mapper:
+    """Rebuilds a value with ``convert`` applied to each tensor in it.
+
+    With ``to_dtype``, an object of the user's own that has a ``to`` method is cast through it, as
+    apex did. A mapping's or a module's ``to`` is never called: one tends to expect a device, and
+    the other works in place.
+    """
+
+    def __init__(
+        self, convert: Callable[[torch.Tensor], torch.Tensor], to_dtype: torch.dtype | None = None
+    ) -> None:
+        self._convert = convert
+        self._to_dtype = to_dtype
+        self._open: dict[int, Any] = {}
+        self._cyclic: set[int] = set()
+        self._copies: list[tuple[Any, Any, Any]] = []
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._convert(value)
+        if type(value) in _ATOMS or isinstance(value, (type, nn.Module, types.ModuleType)):
+            return value
+        if isinstance(value, (tuple, set, frozenset)):
+            return self._rebuilt(value)
+        if isinstance(value, (dict, list, deque, UserList)):
+            return self._copied(value)
+        if isinstance(value, Mapping):
+            return self._copied(value) if getattr(value, "__dict__", None) else self._remade(value)
+        if self._to_dtype is not None and callable(getattr(type(value), "to", None)):
+            return value.to(self._to_dtype)
+        if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+            return self._copied(value)
+        return value
+
+    def write_back(self) -> None:
+        """Repeat on the caller's dicts and lists whatever was done to our copies of them."""
+        originals = {id(clone): original for original, clone, _ in self._copies}
+        for original, clone, given in self._copies:
+            if isinstance(clone, dict):
+                for key in given.keys() - clone.keys():
+                    del original[key]
+                for key, item in clone.items():
+                    if key not in given or item is not given[key]:
+                        original[key] = originals.get(id(item), item)
+            elif list(map(id, clone)) != list(map(id, given)):
+                before = dict(zip(map(id, given), original, strict=False))
+                original[:] = [before.get(id(item), item) for item in clone]
+
+    def _rebuilt(self, value: Any) -> Any:
+        items = [self(item) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        if isinstance(value, tuple) and not hasattr(value, "n_fields"):  # not torch.max's result
+            rebuilt = tuple.__new__(type(value), items)  # whatever its constructor takes
+            if hasattr(value, "__dict__"):
+                vars(rebuilt).update(self(vars(value)))
+            return rebuilt
+        return type(value)(items)
+
+    def _remade(self, value: Mapping[Any, Any]) -> Any:
+        items = dict(value)
+        converted = self(items)
+        return value if converted is items else type(value)(converted)  # type: ignore[call-arg]
+
+    def _copied(self, value: Any) -> Any:
+        key = id(value)
+        if key in self._open:
+            self._cyclic.add(key)
+            return self._open[key]
+        self._open[key] = value
+        try:
+            changes = list(self._changes(value))
+            if not changes:
+                return value
+            clone = self._open[key] = copy.copy(value)
+            if key in self._cyclic:  # again, so that the ways back lead to the copy
+                changes = list(self._changes(value))
+        finally:
+            del self._open[key]
+        for write, place, item in changes:
+            write(clone, place, item)
+        if isinstance(value, (dict, list)):
+            self._copies.append(
+                (value, clone, dict(clone) if isinstance(clone, dict) else clone[:])
+            )
+        return clone
+
+    def _changes(self, value: Any) -> Iterator[tuple[Any, Any, Any]]:
+        for write, place, item in _slots(value):
+            if (converted := self(item)) is not item:
+                yield write, place, converted
+
+
+def _slots(value: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Each item and attribute, with a setter that a frozen or checking subclass cannot refuse."""
+    if isinstance(value, dict):
+        yield from ((dict.__setitem__, key, item) for key, item in dict.items(value))
+    elif isinstance(value, (list, deque)):
+        write = list.__setitem__ if isinstance(value, list) else deque.__setitem__
+        yield from ((write, index, item) for index, item in enumerate(value))
+    if type(value) not in (dict, list):
+        attributes = dict(vars(value)) if type(value).__dictoffset__ else {}
+        if dataclasses.is_dataclass(value) and not attributes:  # it has slots
+            attributes = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+        yield from ((object.__setattr__, name, item) for name, item in attributes.items())
+
+
+def floats_to(dtype: torch.dtype) -> Mapper:
+    """apex's cast at a model's boundary: floating tensors of any width, and objects with ``to``."""
+    return Mapper(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, dtype)
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    """fp32 for a 16-bit tensor, and any other as it is."""
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    Mapper(note)(value)
+    return found

@@ -1,0 +1,151 @@
+"""A thread's cast state: reading it, and running a block in another one."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, NamedTuple
+
+import torch
+
+from apex_compat._forward.records import Record
+
+
+class Region(NamedTuple):
+    """What amp has asked of the code that is running.
+
+    Attributes:
+        device_type: whose autocast state matters here.
+        dtype: what amp turned autocast on in, or None. An fp32 island does not change it.
+        paused: inside ``disable_casts`` or a ``keep_fp32`` module.
+        watched: ops that refuse their dtypes are being repaired.
+    """
+
+    device_type: str = "cpu"
+    dtype: torch.dtype | None = None
+    paused: bool = False
+    watched: bool = False
+
+
+OUTSIDE = Region()
+
+
+class Autocast(NamedTuple):
+    """torch's autocast settings for one device type."""
+
+    device_type: str
+    enabled: bool
+    dtype: torch.dtype
+    cached: bool = False
+
+    @classmethod
+    def current(cls, device_type: str) -> Autocast:
+        return cls(
+            device_type,
+            torch.is_autocast_enabled(device_type),
+            torch.get_autocast_dtype(device_type),
+            torch.is_autocast_cache_enabled(),
+        )
+
+    def apply(self) -> None:
+        # torch.autocast costs several times as much, and refuses CUDA where there is no GPU.
+        torch.set_autocast_enabled(self.device_type, self.enabled)
+        torch.set_autocast_dtype(self.device_type, self.dtype)
+        torch.set_autocast_cache_enabled(self.cached)
+
+
+class ThreadState:
+    """One thread's place in a model.
+
+    Attributes:
+        record: the innermost wrapped module that is running, if any.
+        region: see `Region`.
+        effects: counts module calls and backward passes. Code that moved it cannot be retried.
+        forward_pass: tells outermost calls apart.
+        new_context: a custom Function's context, between its creation and its ``forward``.
+    """
+
+    __slots__ = ("effects", "forward_pass", "new_context", "record", "region")
+
+    def __init__(self) -> None:
+        self.record: Record | None = None
+        self.region = OUTSIDE
+        self.effects = 0
+        self.forward_pass = 0
+        self.new_context: Any = None
+
+    @property
+    def outside(self) -> bool:
+        return self.record is None and self.region == OUTSIDE
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+local = _Local()
+
+
+class CastState(NamedTuple):
+    """All that decides an op's dtype, as a value."""
+
+    record: Record | None
+    region: Region
+    autocast: Autocast
+
+    @classmethod
+    def current(cls, device_type: str | None = None) -> CastState:
+        thread = local.state
+        autocast = Autocast.current(device_type or thread.region.device_type)
+        return cls(thread.record, thread.region, autocast)
+
+    def apply(self) -> None:
+        thread = local.state
+        thread.record, thread.region = self.record, self.region
+        self.autocast.apply()
+
+    def with_autocast(self, enabled: bool) -> CastState:
+        return self._replace(autocast=self.autocast._replace(enabled=enabled))
+
+
+class entered:
+    """Runs a block in a cast state."""
+
+    __slots__ = ("_previous", "_state")
+
+    def __init__(self, state: CastState) -> None:
+        self._state = state
+
+    def __enter__(self) -> None:
+        self._previous = CastState.current(self._state.autocast.device_type)
+        self._state.apply()
+
+    def __exit__(self, *exception: object) -> None:
+        self._previous.apply()
+        if self._state.region.dtype is not None and self._previous.region.dtype is None:
+            torch.clear_autocast_cache()  # the next call may find other weights
+
+
+def casting(device_type: str, dtype: torch.dtype) -> CastState:
+    """The current state with amp's autocast on.
+
+    The weight cache stays off: it misses edits of a weight, and a copy cached under ``no_grad``
+    cuts the gradient of later uses. See `layers.call_under_autocast` for where it is needed.
+    """
+    thread = local.state
+    region = Region(device_type, dtype, False, thread.region.watched)
+    return CastState(thread.record, region, Autocast(device_type, True, dtype))
+
+
+def on_device(device_type: str) -> CastState:
+    """The current state, for a model on this kind of device."""
+    state = CastState.current(device_type)
+    return state._replace(region=state.region._replace(device_type=device_type))
+
+
+def paused() -> CastState:
+    """The current state with amp's casts off. A user's own autocast is left alone."""
+    state = CastState.current()
+    if state.region.dtype is not None:
+        state = state.with_autocast(False)
+    return state._replace(region=state.region._replace(paused=True))

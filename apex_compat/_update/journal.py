@@ -1,0 +1,117 @@
+"""What happened in past passes and steps, learned from the device without waiting for it."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from apex_compat._update.readback import Readback, capturing
+from apex_compat._update.scale import float_from_bits
+
+MAX_CHANGES = 4096
+
+
+@dataclass
+class ScaleHistory:
+    """One loss's passes.
+
+    Attributes:
+        changes: the latest (pass, scale) at which the scale took a new value.
+        bad_losses: how many of the latest losses in a row were not finite.
+    """
+
+    passes: int = 0
+    overflows: int = 0
+    bad_losses: int = 0
+    changes: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=MAX_CHANGES))
+
+    @property
+    def scale(self) -> float:
+        return self.changes[-1][1] if self.changes else math.nan
+
+    def note_scale(self, scale: float) -> None:
+        if not self.changes or self.scale != scale:
+            self.changes.append((self.passes, scale))
+
+
+class Journal:
+    """Takes in passes and steps in order, each as soon as its numbers have reached the host.
+
+    Args:
+        on_skip: told the loss id that caused a skipped step, and that loss's scale.
+        on_bad_losses: told a loss id and its count of non-finite losses whenever that changes.
+    """
+
+    def __init__(
+        self,
+        on_skip: Callable[[int, float], None],
+        on_bad_losses: Callable[[int, int], None],
+    ) -> None:
+        self.steps = 0
+        self.skipped = 0
+        self.losses: dict[int, ScaleHistory] = {}
+        self._on_skip, self._on_bad_losses = on_skip, on_bad_losses
+        self._waiting: deque[tuple[Readback, Callable[[list[int]], None]]] = deque()
+
+    def scale_set(self, loss_id: int, scale: float) -> None:
+        self.flush()
+        self._history(loss_id).note_scale(scale)
+
+    def dynamic_pass(self, loss_id: int, state: torch.Tensor) -> None:
+        def take(values: list[int]) -> None:
+            bits, _, bad_losses, overflowed = values
+            self._history(loss_id).overflows += overflowed
+            self._count_pass(loss_id, float_from_bits(bits), bad_losses)
+
+        self._expect(state, take)
+
+    def static_pass(self, loss_id: int, scale: float, loss: torch.Tensor) -> None:
+        def take(values: list[int]) -> None:
+            finite = math.isfinite(float_from_bits(values[0]))
+            self._count_pass(loss_id, scale, 0 if finite else self._history(loss_id).bad_losses + 1)
+
+        self._expect(loss.view(torch.int32), take)
+
+    def step(self, loss_ids: Sequence[int], flags: torch.Tensor | None) -> None:
+        """Note a step that is skipped if any of ``flags``, one for each loss id, is set."""
+
+        def take(values: list[int]) -> None:
+            if any(values):
+                self.skipped += 1
+                loss_id = next(i for i, flag in zip(loss_ids, values, strict=True) if flag)
+                self._on_skip(loss_id, self._history(loss_id).scale)
+
+        self.steps += 1
+        if flags is not None:
+            self._expect(flags, take)
+
+    def flush(self) -> None:
+        """Wait for everything that is still on its way."""
+        while self._waiting:
+            self._take_next()
+
+    def _expect(self, source: torch.Tensor, take: Callable[[list[int]], None]) -> None:
+        if capturing(source.device):
+            return
+        self._waiting.append((Readback(source), take))
+        while self._waiting and self._waiting[0][0].ready():
+            self._take_next()
+
+    def _take_next(self) -> None:
+        readback, take = self._waiting.popleft()
+        take(readback.values())
+
+    def _count_pass(self, loss_id: int, scale: float, bad_losses: int) -> None:
+        history = self._history(loss_id)
+        history.passes += 1
+        history.note_scale(scale)
+        if bad_losses != history.bad_losses:
+            history.bad_losses = bad_losses
+            self._on_bad_losses(loss_id, bad_losses)
+
+    def _history(self, loss_id: int) -> ScaleHistory:
+        if loss_id not in self.losses:
+            self.losses[loss_id] = ScaleHistory()
+        return self.losses[loss_id]

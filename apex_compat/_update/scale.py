@@ -1,0 +1,137 @@
+"""The loss scale. While it is dynamic it lives on the device, and moves there."""
+
+import math
+import struct
+from typing import Any
+
+import torch
+
+from apex_compat._kernels import step as kernels
+from apex_compat._update.readback import Readback
+
+#: fp32's smallest normal number. Below it the reciprocal would soon be infinite.
+_SMALLEST = 2.0**-126
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def checked_scale(name: str, value: Any) -> float:
+    """A scale as a float. Strings are accepted, since scales often come from a command line."""
+    try:
+        number = float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if not _SMALLEST <= number <= _LARGEST:
+        raise ValueError(
+            f"{name} is {value!r}, but a loss scale must be a positive, finite number. "
+            "Use a power of two such as 128.0"
+            + (', or "dynamic".' if name == "loss_scale" else ".")
+        )
+    return number
+
+
+def float_from_bits(bits: int) -> float:
+    return float(struct.unpack("f", struct.pack("i", bits))[0])
+
+
+def new_flag(device: torch.device | str) -> torch.Tensor:
+    return torch.zeros(1, dtype=torch.int32, device=device)
+
+
+class LossScale:
+    """A static or dynamic loss scale, with apex's rules.
+
+    Reading ``value`` or ``unskipped`` waits for the device. Training does neither.
+
+    Attributes:
+        overflow: the flag of the latest pass. Each pass gets a new one, so others may keep it.
+        changes: counts updates and assignments, to tell whether a snapshot is still current.
+    """
+
+    def __init__(
+        self,
+        value: float,
+        *,
+        dynamic: bool,
+        factor: float = 2.0,
+        window: int = 2000,
+        minimum: float | None = None,
+        maximum: float = 2.0**24,
+    ) -> None:
+        self.dynamic = dynamic
+        self.factor, self.window = factor, window
+        self.minimum, self.maximum = minimum, maximum
+        self.overflow = new_flag("cpu")
+        self.changes = 0
+        self._on_host = (value, 0)
+        self._on_device: torch.Tensor | None = None
+
+    @property
+    def value(self) -> float:
+        return self._read()[0]
+
+    @value.setter
+    def value(self, value: float) -> None:
+        self.assign(checked_scale("The loss scale", value), self.unskipped)
+
+    @property
+    def unskipped(self) -> int:
+        """Passes since the scale last changed."""
+        return self._read()[1]
+
+    @unskipped.setter
+    def unskipped(self, count: int) -> None:
+        self.assign(self.value, int(count))
+
+    @property
+    def is_one(self) -> bool:
+        return not self.dynamic and self.value == 1.0
+
+    def assign(self, value: float, unskipped: int) -> None:
+        self._on_host, self._on_device = (value, unskipped), None
+        self.changes += 1
+
+    def snapshot(self, device: torch.device) -> float | torch.Tensor:
+        """The current scale. Later updates leave it alone, so autograd may save it."""
+        if not self.dynamic:
+            return self.value
+        return self._state(device).view(torch.float32)[0].clone()
+
+    def update(self, loss: torch.Tensor | None = None) -> torch.Tensor | None:
+        """Count one pass by ``overflow``. Returns the device's state, if the scale is dynamic.
+
+        Args:
+            loss: lets the scale stop falling when it is the loss itself that is not finite.
+        """
+        if not self.dynamic:
+            value, unskipped = self._read()
+            self._on_host, self._on_device = (value, unskipped + 1), None
+            return None
+        state = self._state(self.overflow.device)
+        kernels.update_scale(
+            state,
+            self.overflow,
+            loss,
+            factor=self.factor,
+            window=self.window,
+            min_scale=self.minimum or _SMALLEST,
+            max_scale=min(self.maximum, _LARGEST),
+        )
+        self.changes += 1
+        return state
+
+    def _read(self) -> tuple[float, int]:
+        if self._on_device is None:
+            return self._on_host
+        bits, unskipped, *_ = Readback(self._on_device).values()
+        return float_from_bits(bits), unskipped
+
+    def _state(self, device: torch.device) -> torch.Tensor:
+        """The state that `kernels.update_scale` describes. It stays on its first accelerator."""
+        if self._on_device is None:
+            value, unskipped = self._on_host
+            (bits,) = struct.unpack("i", struct.pack("f", value))
+            state = [bits, min(unskipped, 2**30), 0, 0]
+            self._on_device = torch.tensor(state, dtype=torch.int32, device=device)
+        elif self._on_device.is_cpu and device.type != "cpu":
+            self._on_device = self._on_device.to(device)
+        return self._on_device

@@ -1,0 +1,80 @@
+"""Explicit control: fp32 islands, autocast outside the model, and leaving amp again."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from apex_compat._forward import models, refusals, repair, state
+from apex_compat._forward.records import Record, process
+from apex_compat.amp import _models, _optimizers
+from apex_compat.amp._amp_state import _amp_state
+
+Target = TypeVar("Target", nn.Module, type[nn.Module])
+
+
+def keep_fp32(target: Target) -> Target:
+    """Make a module, or every module of a class, an fp32 island, and return it.
+
+    Its weights stay in fp32, half inputs are cast to fp32, and nothing inside is autocast. Its
+    outputs are not cast back. It works before or after ``initialize``, and as a class decorator.
+    """
+    if not issubclass(target if isinstance(target, type) else type(target), nn.Module):
+        raise TypeError(
+            f"amp.keep_fp32 got {target!r}. Pass a module or a module class. For a function, use "
+            "amp.float_function."
+        )
+    _amp_state.update_models()
+    _models.back_to_fp32(models.keep_fp32(target))
+    _amp_state.refresh_optimizers()
+    return target
+
+
+def autocast() -> Any:
+    """Run code outside the model as O1 runs code inside it. A context manager or a decorator.
+
+    It does nothing at O0, or when amp is disabled.
+    """
+    caller = sys._getframe(1)
+    return _autocast(caller.f_code.co_filename, caller.f_lineno)
+
+
+@contextlib.contextmanager
+def _autocast(file: str, line: int) -> Iterator[None]:
+    _amp_state.require_initialized("amp.autocast")
+    half = process.half_dtype
+    if half is None:
+        yield
+        return
+    record = _amp_state.regions.get((file, line))
+    if record is None:
+        record = _amp_state.regions[file, line] = Record(f"{file}:{line}", "amp.autocast block")
+    watch = record.needs_watch or not record.settled or refusals.repair_mode() == "always"
+    inside = state.casting(_amp_state.device_type, half)._replace(record=record)
+    with state.entered(inside), repair.watching() if watch else contextlib.nullcontext():
+        yield
+    record.settled.add(None)
+
+
+def restore(model: Any, optimizer: Any = None) -> Any:
+    """Undo ``initialize`` in place, leaving plain fp32 torch objects with the masters' values.
+
+    Takes and returns what ``initialize`` does. The optimizer keeps its state, and goes on with a
+    plain ``loss.backward()``.
+    """
+    model_list = _models.checked(model)
+    optimizers = [] if optimizer is None else _models.as_list(optimizer)
+    for each in optimizers:
+        _optimizers.check(each)
+    _amp_state.update_models()
+    for each in model_list:
+        _models.back_to_fp32(each.modules())
+        models.unwrap(each)
+    for each in optimizers:
+        _optimizers.release(each)
+    _amp_state.refresh_optimizers()
+    if not process.wrappers:
+        process.half_dtype = None
+    return model if optimizer is None else (model, optimizer)
