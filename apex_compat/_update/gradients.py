@@ -9,6 +9,8 @@ from apex_compat import _torch_private
 from apex_compat._kernels import step as kernels
 
 Scale = float | Tensor
+#: A parameter, its new gradient, the earlier total, and memory for the result.
+_Row = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 #: On a half gradient that a scaled pass left behind: its version at that time.
 _SCALED_AT = "_amp_scaled_at"
@@ -49,7 +51,7 @@ class ScaledGradients:
     def unscale(self, overflow: Tensor | None) -> None:
         """Leave the unscaled totals with the masters and the own parameters."""
         add_to_masters(self.weights, self.masters, self.scale, overflow)
-        rows = []
+        rows: list[_Row] = []
         for param, earlier in zip(self.own, self._earlier, strict=True):
             if (grad := param.grad) is not None:
                 rows.append((param, grad, earlier, grad if earlier is None else earlier))
@@ -62,7 +64,7 @@ def add_to_masters(
     weights: Sequence[Tensor], masters: Sequence[Tensor], scale: Scale, overflow: Tensor | None
 ) -> None:
     """Add the weights' gradients, unscaled, to their masters'. The former stay as they are."""
-    rows = []
+    rows: list[_Row] = []
     for weight, master in zip(weights, masters, strict=True):
         if (grad := weight.grad) is not None:
             earlier = master.grad
@@ -72,11 +74,10 @@ def add_to_masters(
 
 
 def _accumulate(
-    rows: list[tuple[Tensor, Tensor, Tensor | None, Tensor | None]],
+    rows: list[_Row],
     scale: Scale,
     overflow: Tensor | None,
 ) -> None:
-    """Each row has a parameter, its new gradient, the earlier total, and memory for the result."""
     grads, olds, outs = [], [], []
     for param, grad, earlier, out in rows:
         if grad.is_sparse or (earlier is not None and earlier.is_sparse):

@@ -73,7 +73,7 @@ def init(
     if not enabled:
         return NoOpHandle()
     if isinstance(loss_scale, bool):  # until 2019 the second argument was enable_caching
-        loss_scale, enable_caching = "dynamic", loss_scale
+        enable_caching, loss_scale = bool(loss_scale), "dynamic"
     level = _levels.level_named("O1")
     properties, _ = _levels.with_overrides(level, {"loss_scale": loss_scale})
     policy = _levels.policy_for(properties, None)

@@ -208,7 +208,7 @@ class FP16_Optimizer:
         shapes = [[list(m.shape) for m in ms] for ms in (saved, self.all_fp32_from_fp16_params)]
         if shapes[0] != shapes[1]:
             raise ValueError(
-                f"The saved masters have shapes {shapes[0]}, but this optimizer's have {shapes[1]}. "
+                f"The saved masters have shapes {shapes[0]}, but these have {shapes[1]}. "
                 "Build it over the same half parameters that it was saved with."
             )
         scaler = _as_amp_scaler(state_dict["loss_scaler"])
