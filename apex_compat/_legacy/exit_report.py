@@ -1,0 +1,37 @@
+"""``--report``: ``amp.report()`` when the process ends."""
+
+import os
+import sys
+
+from apex_compat._legacy.notices import Notices
+
+__all__ = ["checked_path", "give"]
+
+
+def checked_path(path: str | os.PathLike[str]) -> str:
+    """The absolute path of the report. A bad one fails now, and not after the training."""
+    absolute = os.path.abspath(path)
+    if os.path.isdir(absolute):
+        raise ValueError(f"the report's path {absolute!r} is a folder: name a file in it")
+    if not os.access(os.path.dirname(absolute), os.W_OK):
+        raise ValueError(
+            f"the report cannot be saved as {absolute!r}: its folder is missing or read-only"
+        )
+    return absolute
+
+
+def give(destination: bool | str, notices: Notices, is_first_process: bool) -> None:
+    """Print the report, and save it if ``destination`` is a path.
+
+    Launchers and data workers have nothing to report, and of several ranks only the first does.
+    """
+    amp = sys.modules.get("apex_compat.amp")
+    if not amp or not hasattr(amp._amp_state, "opt_properties"):
+        if is_first_process:
+            notices.say("report", "no report, because amp.initialize was never called")
+    elif os.environ.get("RANK", "0") == "0" and notices.claim("report"):
+        report = amp.report()
+        print(report, file=sys.stderr)
+        if isinstance(destination, str):
+            report.save(destination)
+            print(f"apex_compat: saved the report as {destination}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The source rewriter behind ``apex-compat migrate``. It never imports torch."""

@@ -1,0 +1,153 @@
+"""Python text with its syntax tree, and the way from one to the other."""
+
+import ast
+import bisect
+import re
+import warnings
+from collections.abc import Container, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from apex_compat.migrate.edits import Edit
+
+__all__ = ["ASYNC_STAND_IN", "Source", "parse"]
+
+#: ``async=`` no longer parses, so the parser sees this name, of the same length, in its place.
+ASYNC_STAND_IN = "_sync"
+
+_ASYNC_ARGUMENT = re.compile(r"async(?<!\wasync)(?=\s*=[^=])")
+_COMMA = re.compile(r"(?:[\s\\)]|#[^\r\n]*[\r\n])*(,(?:[ \t]+(?![ \t#]))?)")
+_LINE_END = re.compile(r"\r\n|\r|\n")
+
+
+def parse(text: str) -> ast.Module:
+    """Parse without warnings, keeping every position. Raises SyntaxError."""
+    text = _ASYNC_ARGUMENT.sub(ASYNC_STAND_IN, text).replace("\r\n", "\n").replace("\r", "\n")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return ast.parse(text)
+        except (ValueError, RecursionError, MemoryError) as error:  # null bytes, deep nesting
+            raise SyntaxError(str(error) or "nested too deeply") from error
+
+
+class Source:
+    """One module's text. Offsets count its characters, with line ends as they are in the file."""
+
+    def __init__(self, text: str, path: Path | None = None) -> None:
+        self.text = text
+        self.path = path
+        self.tree = parse(text)
+        self._line_starts = [0, *(match.end() for match in _LINE_END.finditer(text))]
+        self._parents: dict[ast.AST, ast.AST] = {}
+        self._binders: dict[str, list[ast.AST]] = {}
+
+    def line_at(self, offset: int) -> int:
+        return bisect.bisect_right(self._line_starts, offset)
+
+    def start(self, node: Any) -> int:
+        return self._offset(node.lineno, node.col_offset)
+
+    def end(self, node: Any) -> int:
+        return self._offset(node.end_lineno, node.end_col_offset)
+
+    def _offset(self, line: int, column: int) -> int:
+        # The parser counts columns in UTF-8 bytes.
+        start = self._line_starts[line - 1]
+        return start + len(self.text[start : start + column].encode()[:column].decode())
+
+    def text_of(self, node: ast.AST) -> str:
+        return self.text[self.start(node) : self.end(node)]
+
+    def replace(self, node: ast.AST, text: str) -> Edit:
+        return Edit(self.start(node), self.end(node), text)
+
+    def insert_after(self, node: ast.AST, text: str) -> Edit:
+        return Edit(self.end(node), self.end(node), text)
+
+    def rename(self, node: ast.Attribute, name: str) -> Edit:
+        """Replace only what follows the last dot."""
+        return Edit(self.end(node) - len(node.attr), self.end(node), name)
+
+    def remove_items(self, items: Sequence[ast.AST], unwanted: Container[ast.AST]) -> list[Edit]:
+        """Remove some of a list of arguments or imported names, with their commas.
+
+        Line ends and comments between the items stay, so that no line moves.
+        """
+        last_kept = max(index for index, item in enumerate(items) if item not in unwanted)
+        edits = []
+        for index, item in enumerate(items):
+            if item not in unwanted:
+                continue
+            start, end = self.start(item), self.end(item)
+            if index < last_kept:
+                comma = _COMMA.match(self.text, end)
+                assert comma, "an item follows"
+            else:
+                comma = _COMMA.match(self.text, self.end(items[index - 1]))
+                assert comma, "an item precedes"
+            line_ends = "".join(_LINE_END.findall(self.text, start, end))
+            edits += [Edit(start, end, line_ends), Edit(comma.start(1), comma.end(1), "")]
+        return edits
+
+    def separator(self, statement: ast.stmt) -> str:
+        """What goes between ``statement`` and a new statement beside it."""
+        indent = self.text[self._line_starts[statement.lineno - 1] : self.start(statement)]
+        if indent.strip() or self.text.endswith(
+            ("\\\n", "\\\r\n", "\\\r"), 0, self._line_starts[statement.lineno - 1]
+        ):
+            return "; "
+        line_end = _LINE_END.search(self.text, self.start(statement)) or _LINE_END.search(self.text)
+        return (line_end[0] if line_end else "\n") + indent
+
+    def near(self, pattern: re.Pattern[str]) -> Iterator[ast.AST]:
+        """The nodes that span a line on which ``pattern`` matches, parents first.
+
+        Most of a file matters to no rule, and skipping it is what makes a large tree quick.
+        """
+        lines = sorted({self.line_at(match.start()) for match in pattern.finditer(self.text)})
+        pending: list[ast.AST] = [self.tree]
+        while pending:
+            node = pending.pop()
+            children = list(ast.iter_child_nodes(node))
+            self._parents.update(dict.fromkeys(children, node))
+            yield node
+            pending += [child for child in reversed(children) if _spans(child, lines)]
+
+    def mentions(self, name: str) -> Iterator[ast.AST]:
+        """The nodes on the lines where the identifier ``name`` occurs."""
+        return self.near(re.compile(rf"{name}\b(?<!\w{name})"))
+
+    def parent(self, node: ast.AST) -> ast.AST | None:
+        """The parent of a node that came from `near`, or of one of its children."""
+        return self._parents.get(node)
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self._parents:
+            node = self._parents[node]
+            yield node
+
+    def binders(self, name: str) -> list[ast.AST]:
+        """The nodes that bind ``name``, in any scope."""
+        if name not in self._binders:
+            self._binders[name] = [n for n in self.mentions(name) if _bound_by(n) == name]
+        return self._binders[name]
+
+
+def _bound_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
+            return name
+        case ast.alias():
+            return node.asname or node.name.partition(".")[0]
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() | ast.ExceptHandler():
+            return node.name
+    return None
+
+
+def _spans(node: Any, lines: list[int]) -> bool:
+    if not hasattr(node, "lineno"):
+        return bool(node._fields)  # comprehensions and the like have parts but no position
+    decorators = getattr(node, "decorator_list", None)
+    index = bisect.bisect_left(lines, decorators[0].lineno if decorators else node.lineno)
+    return index < len(lines) and lines[index] <= node.end_lineno
