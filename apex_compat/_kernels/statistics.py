@@ -1,12 +1,29 @@
 """The kernel that keeps running statistics finite."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .lists import ListKernel, Rule
+from .runtime import Family, struct
+
+__all__ = ["keep_finite"]
+
+FAMILY = Family("statistics")
+
 
 def keep_finite(values: Sequence[Tensor], backups: Sequence[Tensor]) -> None:
     """Back up each finite element, and put the backup in the place of each other one."""
-    for v, b in zip(values, backups):
-        b.copy_(v.copy_(torch.where(v.isfinite(), v, b)))
+    KEEP_FINITE.apply(values, backups)
+
+
+def _keep_finite(r: Any, value: Tensor, backup: Tensor) -> dict[str, Tensor]:
+    kept = torch.where(value.isfinite(), value, backup)
+    return {"value": kept, "backup": kept}
+
+
+KEEP_FINITE = ListKernel(
+    FAMILY, "keep_finite", Rule(struct("KeepFinite"), "=value =backup", _keep_finite)
+)

@@ -1,0 +1,2 @@
+#include "common/statistics.h"
+#include "cuda/lists.cuh"
