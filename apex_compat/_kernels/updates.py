@@ -25,9 +25,14 @@ class Step(NamedTuple):
     host: int
     device: Tensor | None = None
 
+    @classmethod
+    def of(cls, count: int | Tensor) -> "Step":
+        """A count that is wholly in one place or the other."""
+        return cls(0, count.int()) if isinstance(count, Tensor) else cls(int(count))
+
 
 def moments(
-    betas: Sequence[float], step: Step, bias_correction: bool, grad_averaging: bool = True
+    betas: Sequence[float | Tensor], step: Step, bias_correction: bool, grad_averaging: bool = True
 ) -> dict[str, Any]:
     """The arguments of the rules that keep moving averages."""
     beta1, beta2 = map(float, betas)
@@ -44,9 +49,18 @@ def moments(
     }
 
 
-def weight_decay(amount: float, decoupled: bool) -> dict[str, float]:
+def weight_decay(amount: float | Tensor, decoupled: bool) -> dict[str, Any]:
     """The two weight decay arguments of a rule."""
-    return {"l2": 0.0 if decoupled else amount, "decay": amount if decoupled else 0.0}
+    return {"l2": 0.0, "decay": float(amount)} if decoupled else {"l2": float(amount), "decay": 0.0}
+
+
+def adam_form(eps: float, of_2019: bool = False, eps_inside_sqrt: bool = False) -> dict[str, Any]:
+    """The arguments that choose among Adam's forms.
+
+    The one of 2019 corrects the bias in the learning rate, and not in the moments.
+    """
+    outside, inside = (0.0, eps) if eps_inside_sqrt else (eps, 0.0)
+    return {"eps": outside, "eps_inside": inside, "correct_lr": of_2019}
 
 
 def _corrections(r: Any, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -135,7 +149,6 @@ def _lamb_apply(r: Any, update: Tensor, param: Tensor) -> dict[str, Tensor]:
     return {"param": param, "copy": param}
 
 
-#: ``correct_lr`` selects the rule of 2019, which corrects the learning rate and not the moments.
 ADAM = ListKernel(
     FAMILY,
     "adam",

@@ -1,4 +1,4 @@
-"""Compiled libraries on disk. There are no locks: a file appears whole, by a rename, or not at all."""
+"""Compiled libraries on disk. No locks: a file appears whole, by a rename, or not at all."""
 
 import contextlib
 import ctypes

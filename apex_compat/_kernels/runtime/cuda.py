@@ -1,4 +1,4 @@
-"""The CUDA backend: modules that live in memory, in the context and on the stream that torch uses."""
+"""The CUDA backend: modules that live in memory, in torch's context and on its stream."""
 
 import ctypes
 from collections.abc import Sequence

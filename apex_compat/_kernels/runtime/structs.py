@@ -46,13 +46,19 @@ def pack(layout: Any, /, **values: Any) -> Any:
         if name not in values and issubclass(kind, ctypes.Structure):
             value = pack(kind, **values)
         elif isinstance(value := values[name], torch.Tensor):
-            value = (value.data_ptr(), 0.0) if kind is Scalar else value.data_ptr()
+            value = _tensor_as(kind, value)
         elif kind is Scalar:
             value = (None, value)
         elif kind is ctypes.c_int32 and not -(2**31) <= value < 2**31:
             raise OverflowError(f"{layout.__name__}.{name} is {value}, too large for 32 bits.")
         fields.append(value)
     return layout(*fields)
+
+
+def _tensor_as(kind: Any, tensor: torch.Tensor) -> Any:
+    if kind is Scalar:
+        return tensor.data_ptr(), 0.0
+    return tensor.data_ptr() if kind is Pointer else tensor.item()
 
 
 def assertions(layout: Any) -> Iterator[str]:
