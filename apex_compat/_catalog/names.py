@@ -99,7 +99,7 @@ PROVIDED = {module: tuple(sorted(names.split())) for module, names in _PROVIDED.
 #: What this package adds to apex's modules.
 _ADDED = {
     "apex": ("install", "uninstall"),
-    "apex.amp": ("autocast", "keep_fp32", "report", "restore"),
+    "apex.amp": ("Report", "autocast", "keep_fp32", "report", "restore"),
 }
 
 _ATTENTION = "torch.nn.functional.scaled_dot_product_attention"

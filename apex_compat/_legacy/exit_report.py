@@ -26,11 +26,11 @@ def give(destination: bool | str, notices: Notices, is_first_process: bool) -> N
     Launchers and data workers have nothing to report, and of several ranks only the first does.
     """
     amp = sys.modules.get("apex_compat.amp")
-    if not amp or not hasattr(amp._amp_state, "opt_properties"):
+    report = amp.report() if amp else None
+    if not report or not (report.opt_level or report.steps):
         if is_first_process:
-            notices.say("report", "no report, because amp.initialize was never called")
+            notices.say("report", "no report, because amp was never enabled")
     elif os.environ.get("RANK", "0") == "0" and notices.claim("report"):
-        report = amp.report()
         print(report, file=sys.stderr)
         if isinstance(destination, str):
             report.save(destination)

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import functools
+import gc
 import io
 import os
 import sys
@@ -61,7 +62,8 @@ def _examine(files: Sequence[Path], verify: bool) -> Iterator[Outcome]:
     if processes < 2:
         yield from map(examine, files)
         return
-    with ProcessPoolExecutor(processes) as pool:
+    # Syntax trees are many objects with no cycles, which the collector would only scan in vain.
+    with ProcessPoolExecutor(processes, initializer=gc.set_threshold, initargs=(100_000,)) as pool:
         yield from pool.map(examine, files, chunksize=50)
 
 

@@ -3,6 +3,7 @@
 import ast
 import bisect
 import re
+import sys
 import warnings
 from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
@@ -40,6 +41,7 @@ class Source:
         self.tree = parse(text)
         self._line_starts = [0, *(match.end() for match in _LINE_END.finditer(text))]
         self._parents: dict[ast.AST, ast.AST] = {}
+        self._children: dict[ast.AST, list[tuple[int, int, ast.AST]]] = {}
         self._binders: dict[str, list[ast.AST]] = {}
 
     def line_at(self, offset: int) -> int:
@@ -107,12 +109,20 @@ class Source:
         """
         lines = sorted({self.line_at(match.start()) for match in pattern.finditer(self.text)})
         pending: list[ast.AST] = [self.tree]
+        lines.append(sys.maxsize)
         while pending:
             node = pending.pop()
-            children = list(ast.iter_child_nodes(node))
-            self._parents.update(dict.fromkeys(children, node))
+            for first, last, child in self._children.get(node) or self._open(node):
+                if lines[bisect.bisect_left(lines, first)] <= last:
+                    pending.append(child)
             yield node
-            pending += [child for child in reversed(children) if _spans(child, lines)]
+
+    def _open(self, node: ast.AST) -> list[tuple[int, int, ast.AST]]:
+        """Each child with its first and last line, in reverse order."""
+        children = [child for child in ast.iter_child_nodes(node) if child._fields]
+        self._parents.update(dict.fromkeys(children, node))
+        self._children[node] = [(*_lines_of(child), child) for child in reversed(children)]
+        return self._children[node]
 
     def mentions(self, name: str) -> Iterator[ast.AST]:
         """The nodes on the lines where the identifier ``name`` occurs."""
@@ -130,7 +140,9 @@ class Source:
     def binders(self, name: str) -> list[ast.AST]:
         """The nodes that bind ``name``, in any scope."""
         if name not in self._binders:
-            self._binders[name] = [n for n in self.mentions(name) if _bound_by(n) == name]
+            # `torch.` is on most lines of a model, and binds a name only in an import.
+            pattern = re.compile(rf"{name}\b(?<!\w{name})(?!\.)|import\b")
+            self._binders[name] = [n for n in self.near(pattern) if _bound_by(n) == name]
         return self._binders[name]
 
 
@@ -145,9 +157,8 @@ def _bound_by(node: ast.AST) -> str | None:
     return None
 
 
-def _spans(node: Any, lines: list[int]) -> bool:
+def _lines_of(node: Any) -> tuple[int, int]:
     if not hasattr(node, "lineno"):
-        return bool(node._fields)  # comprehensions and the like have parts but no position
+        return 0, sys.maxsize  # comprehensions and the like have parts but no position
     decorators = getattr(node, "decorator_list", None)
-    index = bisect.bisect_left(lines, decorators[0].lineno if decorators else node.lineno)
-    return index < len(lines) and lines[index] <= node.end_lineno
+    return (decorators[0] if decorators else node).lineno, node.end_lineno

@@ -105,7 +105,7 @@ def test_report_does_not_take_the_script_for_its_file(python, write):
     script = write("a.py", "import sys; print(sys.argv, 'torch' in sys.modules)")
     result = python(*RUN, "--report", "a.py", "data.html")
     assert result.stdout == "['a.py', 'data.html'] False\n"
-    assert "amp.initialize was never called" in result.stderr
+    assert "amp was never enabled" in result.stderr
     assert script.read_text().startswith("import sys")
 
 

@@ -52,8 +52,13 @@ def test_apexs_scalers_load(installed, name):
     state = argparse.Namespace(cur_scale=512.0)
     if module == "apex.amp.scaler":
         state = argparse.Namespace(
-            dynamic=True, _loss_scale=512.0, _unskipped=7, _scale_seq_len=2000,
-            _min_loss_scale=None, _max_loss_scale=2.0**24, _has_overflow=False,
+            dynamic=True,
+            _loss_scale=512.0,
+            _unskipped=7,
+            _scale_seq_len=2000,
+            _min_loss_scale=None,
+            _max_loss_scale=2.0**24,
+            _has_overflow=False,
             _overflow_buf=torch.zeros(1, dtype=torch.int32),
         )
     scaler = torch.load(saved(state, b"argparse\nNamespace", f"{module}\n{kind}".encode()))

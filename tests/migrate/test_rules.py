@@ -94,8 +94,8 @@ REWRITTEN = [
     # idioms
     ("x.cuda(0, async=True)", "x.cuda(0, non_blocking=True)"),
     ("x.to(d, async = f('async=1'))", "x.to(d, non_blocking = f('async=1'))"),
-    (TORCH + "x.masked_fill_(m, 0)", TORCH + "x.masked_fill_(m.to(torch.bool), 0)"),
-    (TORCH + "torch.masked_select(x, m)", TORCH + "torch.masked_select(x, m.to(torch.bool))"),
+    (TORCH + "x.masked_fill_(m, 0)", TORCH + "x.masked_fill_(m.type(torch.bool), 0)"),
+    (TORCH + "torch.masked_select(x, m)", TORCH + "torch.masked_select(x, m.type(torch.bool))"),
     ("x.masked_fill(value=0, mask=1 - m)", "x.masked_fill(value=0, mask=(1 - m).bool())"),
     ("x.masked_fill(~m.byte(), 0)", "x.masked_fill(~m.byte().bool(), 0)"),
     ("c[:k].view(-1).float().sum(0)", "c[:k].reshape(-1).float().sum(0)"),

@@ -40,9 +40,9 @@ def byte_masks(source: Source, call: ast.Call) -> Results:
         mask = mask.operand
     if mask is None or _needs_no_conversion(source, mask, call):
         return
-    # TorchScript has no Tensor.bool.
+    # TorchScript has no Tensor.bool, and Tensor.to takes three times as long to do nothing.
     has_torch = scopes.dotted_name(source, ast.Name("torch"), at=call) == "torch"
-    conversion = ".to(torch.bool)" if has_torch else ".bool()"
+    conversion = ".type(torch.bool)" if has_torch else ".bool()"
     if isinstance(mask, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
         yield source.insert_after(mask, conversion)
     else:

@@ -12,8 +12,11 @@ from apex_compat.migrate.source import Source
 __all__ = ["removed_imports"]
 
 
+_MODULES, _NAMES = ("|".join({name.rpartition(".")[part] for name in REMOVED}) for part in (0, 2))
+
+
 @rule(
-    r"from[\s\\]+(?:collections|fractions|inspect|time|numpy|PIL|torch)|_six",
+    rf"from[\s\\]+(?:{_MODULES})[\s\\]+import(?:.*[(\\]|.*\b(?:{_NAMES})\b)|_six",
     ast.ImportFrom,
     ast.Import,
 )
