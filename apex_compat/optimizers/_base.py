@@ -1,6 +1,7 @@
 """What the fused optimizers share: everything but their update rules."""
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, ClassVar
 
 import torch
@@ -144,9 +145,11 @@ class FusedOptimizer(GuardedOptimizer):
 
     def _create_state(self, batches: list[Batch]) -> bool:
         """Give each batch its states. False if there is no need, because the step is skipped."""
-        known, key = self.state.get, self._state_keys[-1]
+        # By id, because the hash of a tensor is a Python function.
+        known = dict(zip(map(id, self.state), self.state.values(), strict=True)).get
+        key = self._state_keys[-1]
         for batch in batches:
-            batch.states = [known(owner, _NO_STATE) for owner in batch.owners]
+            batch.states = list(map(known, map(id, batch.owners), repeat(_NO_STATE)))
             batch.fresh = [row for row, state in enumerate(batch.states) if state.get(key) is None]
         if not any(batch.fresh for batch in batches):
             return True

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
+from operator import attrgetter, itemgetter
+from types import NoneType
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class Batch:
     grad_factor: float | Tensor = 1.0
 
     def state(self, key: str) -> list[Tensor]:
-        return [state[key] for state in self.states]
+        return list(map(itemgetter(key), self.states))
 
     def rows(self, rows: Sequence[int]) -> "Batch":
         """A batch of only some rows."""
@@ -60,7 +61,8 @@ def _gather(group: dict[str, Any], given: list[Any] | None, copies: list[Any] | 
     if given is not None:
         grads = [own if grad is None else grad for grad, own in zip(given, grads, strict=True)]
     batch = Batch(group, params, params, grads, copies)
-    batch = batch.rows([row for row, grad in enumerate(grads) if grad is not None])
+    if NoneType in set(map(type, grads)):
+        batch = batch.rows([row for row, grad in enumerate(grads) if grad is not None])
     if layouts := set(map(_layout, batch.grads)) - {torch.strided}:
         raise RuntimeError(
             f"Fused optimizers do not support sparse gradients, but one has {layouts.pop()}. Give "

@@ -20,6 +20,8 @@ struct Lists {
 
 // The unit of work, in elements. It is fixed, so totals do not depend on the number of threads.
 constexpr Index kChunk = 16384;
+// How many elements ahead to prefetch. The hardware's own prefetching stops at each page.
+constexpr Index kAhead = 384;
 
 INLINE Floats round_to(Type type, Floats x) {
   if (type == kFloat) return x;
@@ -27,14 +29,14 @@ INLINE Floats round_to(Type type, Floats x) {
 }
 
 INLINE Floats load(Type type, const void* data, Index at, int count) {
-  if (type == kFloat) return load(static_cast<const float*>(data) + at, count);
+  if (__builtin_expect(type == kFloat, 1)) return load(static_cast<const float*>(data) + at, count);
   if (type == kHalf) return load(static_cast<const Half*>(data) + at, count);
   if (type == kAbsent) return splat(kAbsentValue);
   return load(static_cast<const BFloat16*>(data) + at, count);
 }
 
 INLINE void store(Type type, void* data, Index at, Floats x, int count) {
-  if (type == kFloat) return store(static_cast<float*>(data) + at, x, count);
+  if (__builtin_expect(type == kFloat, 1)) return store(static_cast<float*>(data) + at, x, count);
   if (type == kHalf) return store(static_cast<Half*>(data) + at, x, count);
   if (type == kBFloat16) store(static_cast<BFloat16*>(data) + at, x, count);
 }
@@ -61,18 +63,21 @@ __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rul
   // Locals, so that the compiler knows that no store changes them.
   void* data[T::kCount];
   Type type[T::kCount];
+  int bytes[T::kCount];
   for (int s = 0; s < T::kCount; ++s) {
     data[s] = lists.data[Index(s) * lists.rows + chunk.row];
     type[s] = lists.types[Index(s) * lists.rows + chunk.row];
+    bytes[s] = type[s] == kFloat ? 4 : 2;
   }
   const auto formula = lists.rule.bind(row_of(lists, chunk.row));
   const Words lanes = lane_numbers();
-  Words bad{};
+  Words position = lanes + unsigned(chunk.begin), bad{};
   Term total[2] = {};
 
   const auto step = [&](Index at, int count) {
     typename T::template ElementOf<Floats, Words> e{};
-    e.position = lanes + unsigned(at);
+    e.position = position;
+    position += unsigned(kWidth);
 #pragma GCC unroll 8
     for (int s = 0; s < T::kCount; ++s)
       if (T::kReads >> s & 1) e.slot[s] = load(type[s], data[s], at, count);
@@ -88,8 +93,14 @@ __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rul
   };
   const Index end = chunk.end;
   Index at = chunk.begin;
-  for (; at + kWidth <= end; at += kWidth) step(at, kWidth);
-  if (at < end) step(at, int(end - at));
+  for (; at + 2 * kWidth <= end; at += 2 * kWidth) {
+#pragma GCC unroll 8
+    for (int s = 0; s < T::kCount; ++s)
+      if (type[s] != kAbsent) prefetch(data[s], (at + kAhead) * bytes[s]);
+    step(at, kWidth);
+    step(at + kWidth, kWidth);
+  }
+  for (; at < end; at += kWidth) step(at, int(smaller<Index>(kWidth, end - at)));
 
   for (int lane = 0; lane < kWidth; ++lane) {
     chunk.overflowed |= bad[lane] != 0;

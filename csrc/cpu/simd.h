@@ -111,6 +111,11 @@ INLINE Shorts narrow_to_bfloat16s(Floats x) {
   return __builtin_convertvector(float_to_bfloat16<Words>(x), Shorts);
 }
 
+// Only a hint, so the address may lie past the end.
+INLINE void prefetch(const void* base, Index offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<__UINTPTR_TYPE__>(base) + offset));
+}
+
 // The first `count` elements at an address, as they are stored. The other lanes are zero.
 template <class Raw, class T>
 INLINE Raw read_lanes(const T* from, int count) {

@@ -9,9 +9,10 @@ from torch import Tensor
 from ..runtime import Backend, Family, Kernel, mark_written
 from .definition import apply_definition
 from .launch import Launcher
+from .layouts import PLAIN
 from .rule import Call, Column, Rule
 from .samples import sample
-from .table import PLAIN, Table, sort_rows, tabulate
+from .table import Table, sort_rows, tabulate
 
 _CPU = torch.device("cpu")
 

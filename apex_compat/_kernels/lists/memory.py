@@ -21,11 +21,8 @@ def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     return _by_stride(tensor).reshape(-1)
 
 
-def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether equal offsets in two tensors hold corresponding elements."""
-    if a.is_contiguous():
-        return b.is_contiguous()
-    return a.shape == b.shape and (
-        a.stride() == b.stride()
-        or all(n == 1 or x == y for n, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
-    )
+def order_of(tensor: torch.Tensor) -> tuple[tuple[int, int], ...]:
+    """Equal for two dense tensors if equal offsets in them hold corresponding elements."""
+    if tensor.is_contiguous():
+        return ()
+    return tuple([pair for pair in zip(tensor.shape, tensor.stride(), strict=True) if pair[0] > 1])

@@ -1,30 +1,23 @@
 """Turning lists of tensors into the arrays that a kernel reads.
 
-Nothing is cached between calls: ``p.data = ...`` changes a tensor's memory, size and dtype without
-a trace, and proving a cache right takes the same calls as filling the arrays again. So each
-property is read with one ``map`` over a C function, and Python looks at single rows only when
+Each property is read with one ``map`` over a C function. Python looks at single rows only when
 something is unusual.
 """
 
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .memory import is_dense, same_order
+from .layouts import PLAIN, TYPE_CODES, layout_of
+from .memory import is_dense, order_of
 from .rule import Column
 
-#: ``enum Type`` in csrc/common/rule.h, where 0 is an absent tensor.
-_TYPE_CODES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
-PLAIN = frozenset({Tensor, torch.nn.Parameter})
-
-_dtype, _device, _is_cpu = attrgetter("dtype"), attrgetter("device"), attrgetter("is_cpu")
-_data_ptr, _numel, _is_contiguous = Tensor.data_ptr, Tensor.numel, Tensor.is_contiguous
+_data_ptr, _numel = Tensor.data_ptr, Tensor.numel
 
 
 class Table(NamedTuple):
@@ -40,60 +33,46 @@ class Table(NamedTuple):
 def tabulate(columns: Sequence[Column], indices: Sequence[int]) -> Table | None:
     """The table of these lists, or None unless the kernels cover all rows, on a single device."""
     first: Any = columns[0]
-    rows = len(first)
-    tensors, holes = _flatten(columns)
-    if tensors is None:
-        return None
-    try:
-        data = array("Q", addresses := list(map(_data_ptr, tensors)))
-        types = array("B", list(map(_TYPE_CODES.__getitem__, map(_dtype, tensors))))
-    except (RuntimeError, KeyError):  # no storage, or a dtype without a code
-        return None
-    sizes = list(map(_numel, tensors))
-    if (
-        sizes != sizes[:rows] * (len(tensors) // rows)
-        or not all(addresses)
-        or not (all(map(_is_cpu, tensors)) or len(set(map(_device, tensors))) == 1)
-        or not (all(map(_is_contiguous, tensors)) or _laid_out_alike(tensors, rows))
-    ):
-        return None
-    for hole in holes:
-        data[hole] = types[hole] = 0
-    for slot, column in enumerate(columns):
-        if column is None:
-            data[slot * rows : slot * rows] = array("Q", bytes(8 * rows))
-            types[slot * rows : slot * rows] = array("B", bytes(rows))
-    return Table(first[0].device, indices, array("q", sizes[:rows]), data, types)
-
-
-def _flatten(columns: Sequence[Any]) -> tuple[list[Tensor] | None, list[int]]:
-    """All tensors if they are plain, and the places where a row's first stands in for a None."""
-    tensors: list[Any] = []
-    holes: list[int] = []
+    data, types, shared = array("Q"), array("B"), None
     for column in columns:
         if column is None:
+            data.frombytes(bytes(8 * len(first)))
+            types.frombytes(bytes(len(first)))
             continue
-        start = len(tensors)
-        tensors += column
         classes = set(map(type, column))
-        if NoneType in classes and start:
-            classes.remove(NoneType)
-            for row in [row for row, tensor in enumerate(column) if tensor is None]:
-                tensors[start + row] = tensors[row]
-                holes.append(start + row)
-        if not classes <= PLAIN:
-            return None, holes
+        tensors, holes = _without_holes(column, first) if NoneType in classes else (column, [])
+        classes.discard(NoneType)
+        if not classes <= PLAIN or not (addresses := _addresses(tensors)):
+            return None
+        layout = layout_of(tensors)
+        shared = shared or layout
+        if layout is None or shared is None or layout.geometry != shared.geometry:
+            return None
+        start = len(data)
+        data.fromlist(addresses)
+        types += layout.types
+        for row in holes:
+            data[start + row] = types[start + row] = 0
+    assert shared is not None
+    return Table(shared.geometry.device, indices, shared.geometry.sizes, data, types)
+
+
+def _without_holes(column: Sequence[Any], first: Sequence[Any]) -> tuple[Any, list[int]]:
+    """The list with each row's first tensor standing in for a None, and where it does."""
+    tensors = list(column)
+    holes = [row for row, tensor in enumerate(column) if tensor is None]
+    for row in holes:
+        tensors[row] = first[row]
     return tensors, holes
 
 
-def _laid_out_alike(tensors: Sequence[Tensor], rows: int) -> bool:
-    contiguous = map(_is_contiguous, tensors)
-    unusual = {place % rows for place, usual in enumerate(contiguous) if not usual}
-    return all(_pairs_up(tensors[row::rows]) for row in unusual)
-
-
-def _pairs_up(row: Sequence[Tensor]) -> bool:
-    return is_dense(row[0]) and all(same_order(row[0], tensor) for tensor in row[1:])
+def _addresses(tensors: Sequence[Any]) -> list[int] | None:
+    """None unless every tensor has memory. These are never cached."""
+    try:
+        addresses = list(map(_data_ptr, tensors))
+    except RuntimeError:
+        return None
+    return addresses if all(addresses) else None
 
 
 def sort_rows(columns: Sequence[Column]) -> tuple[list[Table], dict[str, list[int]]]:
@@ -125,17 +104,11 @@ def _obstacle(row: Sequence[Tensor]) -> str | None:
             return f"tensor subclass {type(tensor).__name__}"
         if tensor.layout is not torch.strided:
             return f"layout {tensor.layout}"
-        if tensor.dtype not in _TYPE_CODES:
+        if tensor.dtype not in TYPE_CODES:
             return f"dtype {tensor.dtype}"
         if tensor.device != row[0].device:
             return "tensors that belong together are on different devices"
-        if not _has_memory(tensor):
+        if not _addresses([tensor]):
             return "tensors without memory"
-    return None if _pairs_up(row) else "strided tensors"
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    try:
-        return tensor.data_ptr() != 0
-    except RuntimeError:
-        return False
+    alike = all(map(is_dense, row)) and len(set(map(order_of, row))) == 1
+    return None if alike else "strided tensors"

@@ -1,0 +1,67 @@
+"""All that a kernel must know of a list of tensors, apart from their addresses.
+
+``p.data = ...`` can change a tensor's size, dtype and strides without a trace, so a remembered
+layout is checked against the whole list on every call. That takes one call into torch, where
+working it out again takes four for each tensor.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch_private import layout_guard
+from .memory import is_dense, order_of
+
+#: ``enum Type`` in csrc/common/rule.h, where 0 is an absent tensor.
+TYPE_CODES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
+#: Any subclass may give its memory another meaning.
+PLAIN = frozenset({Tensor, torch.nn.Parameter})
+
+_MAX_KEYS, _MAX_PER_KEY = 256, 4
+
+
+class Geometry(NamedTuple):
+    """What the lists of one call must share. ``orders`` has the rows that are not contiguous."""
+
+    device: torch.device
+    sizes: "array[int]"
+    orders: dict[int, object]
+
+
+class Layout(NamedTuple):
+    geometry: Geometry
+    types: "array[int]"
+
+
+_known: dict[tuple[object, ...], list[tuple[Callable[..., bool], Layout]]] = {}
+
+
+def layout_of(tensors: Sequence[Tensor]) -> Layout | None:
+    """None unless these plain, strided tensors are dense, on one device and of covered dtypes."""
+    first = tensors[0]
+    key = (len(tensors), first.numel(), tensors[-1].numel(), first.dtype, first.requires_grad)
+    candidates = _known.get(key, [])
+    for matches, known in candidates:
+        if matches(*tensors):
+            return known
+    layout = _inspect(tensors)
+    if layout is not None and (guard := layout_guard(tensors)):
+        if len(_known) >= _MAX_KEYS:
+            _known.clear()
+        _known[key] = [(guard, layout), *candidates[: _MAX_PER_KEY - 1]]
+    return layout
+
+
+def _inspect(tensors: Sequence[Tensor]) -> Layout | None:
+    codes = [TYPE_CODES.get(tensor.dtype, 0) for tensor in tensors]
+    devices = set(map(attrgetter("device"), tensors))
+    unusual = {row: tensor for row, tensor in enumerate(tensors) if not tensor.is_contiguous()}
+    if not all(codes) or len(devices) > 1 or not all(map(is_dense, unusual.values())):
+        return None
+    sizes = array("q", list(map(Tensor.numel, tensors)))
+    orders: dict[int, object] = {row: order_of(tensor) for row, tensor in unusual.items()}
+    return Layout(Geometry(devices.pop(), sizes, orders), array("B", codes))
