@@ -45,7 +45,7 @@ def multi_tensor_adam(chunk_size: int, flag: Tensor, tensor_lists: Lists, /, *sc
     decouples the weight decay.
     """
     lists = checked(flag, tensor_lists, "grads params exp_avgs exp_avg_sqs")
-    updates.ADAM.apply(*lists, None, None, **_adam_arguments(*scalars, 1.0))
+    updates.ADAM.apply(*lists, None, None, **_adam_arguments(*scalars))
 
 
 def multi_tensor_adam_capturable(
@@ -77,7 +77,7 @@ def _adam_arguments(
     mode: int,
     bias_correction: int,
     weight_decay: Number,
-    inv_scale: Number,
+    inv_scale: Number = 1.0,
 ) -> dict[str, Any]:
     return {
         "lr": lr,

@@ -55,11 +55,12 @@ class FusedOptimizer(GuardedOptimizer):
         # torch would round these to the dtype of the parameter, and share memory with the source.
         restored = self._saved_tensors(state_dict)
         self._counts.settle()
+        defaults = dict(self.defaults)  # to which torch adds a key of its own optimizers
         super().load_state_dict(state_dict)
         for param, key, tensor in restored:
             self.state[param][key] = tensor
         for group in self.param_groups:
-            for key, value in self.defaults.items():
+            for key, value in defaults.items():
                 group.setdefault(key, value)
             self._place_count(group)
 

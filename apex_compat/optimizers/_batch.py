@@ -43,7 +43,9 @@ class Batch:
         if len(rows) == len(self.params):
             return self
         lists = {n: getattr(self, n) for n in ("owners", "params", "grads", "copies", "states")}
-        chosen = {name: values and [values[row] for row in rows] for name, values in lists.items()}
+        chosen: dict[str, Any] = {
+            name: values and [values[row] for row in rows] for name, values in lists.items()
+        }
         return replace(self, **chosen, fresh=[])
 
 

@@ -74,7 +74,7 @@ def run_sanitized(*pytest_arguments):
         pytest.skip("g++ has no ASan here")
     environment = os.environ | {
         "EMULATOR_SANITIZED": "1",
-        "CXX": " ".join(["g++", *build.SANITIZERS]),
+        "CXX": "g++",
         # With ASan's allocator below torch, every tensor ends in a guard zone.
         "LD_PRELOAD": " ".join(libraries),
         "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
@@ -82,6 +82,7 @@ def run_sanitized(*pytest_arguments):
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-pno:cacheprovider"]
+    command += ["-p", "tests.emulator.sanitized"]
     done = subprocess.run(
         [*command, *map(str, pytest_arguments)],
         cwd=build.HERE.parents[1],

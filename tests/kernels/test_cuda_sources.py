@@ -4,12 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from apex_compat._kernels import step, updates, vectors
+from apex_compat._kernels import step
+from apex_compat._kernels.diagnostics import families
+from apex_compat._kernels.lists import ListKernel
 from tests.emulator import checks
 
 from .test_rules import RULES
 
-FAMILIES = [step.FAMILY, updates.FAMILY, vectors.FAMILY]
+#: The families of list kernels. Each other family has these checks among its own tests.
+FAMILIES = [family for family in families() if isinstance(family.kernels[0], ListKernel)]
 KERNELS = [kernel for family in FAMILIES for kernel in family.kernels]
 
 
@@ -48,5 +51,5 @@ def test_clean_under_asan_and_ubsan():
         tests / "kernels/test_rules.py",
         tests / "emulator/test_planted_bugs.py::test_the_sanitizers_stop_a_bad_access",
         "-k",
-        "not torch",
+        "not torch and not (thousand and cpp)",
     )

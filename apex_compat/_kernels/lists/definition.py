@@ -21,7 +21,7 @@ def apply_definition(
 
 
 def _apply_row(rule: Rule, row: list[Any], call: Call, index: int) -> None:
-    tensors = [t if t is None else _real_and_strided(t) for t in row]
+    tensors: list[Any] = [t if t is None else _real_and_strided(t) for t in row]
     first = tensors[0]
     double = any(t is not None and t.dtype is torch.float64 for t in tensors)
     wide = torch.float64 if double else torch.float32

@@ -30,9 +30,9 @@ class Table(NamedTuple):
     types: "array[int]"
 
 
-def tabulate(columns: Sequence[Column], indices: Sequence[int]) -> Table | None:
+def tabulate(columns: Sequence[Any], indices: Sequence[int]) -> Table | None:
     """The table of these lists, or None unless the kernels cover all rows, on a single device."""
-    first: Any = columns[0]
+    first = columns[0]
     data, types, shared = array("Q"), array("B"), None
     for column in columns:
         if column is None:

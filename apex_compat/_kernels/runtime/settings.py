@@ -34,7 +34,8 @@ def cache_folder() -> Path:
     """Where compiled CPU kernels are kept."""
     if chosen := os.environ.get("APEX_COMPAT_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "apex_compat")
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path("/", base, "apex_compat")  # never below the working folder, even with no home
 
 
 def warn_once(device_type: str, message: str) -> None:

@@ -20,6 +20,9 @@ _TOLERANCE = {
 
 def verify(kernel: Any, backend: Backend) -> None:
     """Raise `KernelError` unless results and arguments come out as the definition leaves them."""
+    if backend.device.type == "cuda":
+        # A new thread starts on GPU 0, where each rank of a job would otherwise open a context.
+        torch.cuda.set_device(backend.device)
     ours, theirs = kernel.samples(backend.device), kernel.samples(backend.device)
     for args, same_args in zip(ours, theirs, strict=True):
         actual = tensors_in((kernel.native(backend, *args), args))
