@@ -20,7 +20,9 @@ __all__ = [
     "DispatchKey",
     "FunctionContext",
     "available",
+    "current_node",
     "current_raw_stream",
+    "forward_pre_hooks",
     "function_of",
     "graph_task_id",
     "has_kernel",
@@ -33,6 +35,8 @@ __all__ = [
     "queue_callback",
     "run_backward",
     "set_state_dict_hook",
+    "storage_handle",
+    "storage_use_count",
     "uncompiled",
     "unshare_children",
     "version",
@@ -48,6 +52,8 @@ def _find(path: str) -> Any:
 
 #: The id of the backward pass that this thread is running, or -1.
 graph_task_id = _find("_C._current_graph_task_id")
+#: The autograd node that this thread is evaluating, or None.
+current_node = _find("_C._current_autograd_node")
 #: Runs a function when the current backward pass ends.
 queue_callback = _find("autograd.Variable._execution_engine.queue_callback")
 #: The CUstream of a device index, without building a Stream object. CUDA builds only.
@@ -59,17 +65,32 @@ FunctionContext = _find("autograd.function.BackwardCFunction")
 #: Whether an op has a kernel for a dispatch key, both given by name.
 has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 DispatchKey = _find("_C.DispatchKey")
+#: How many tensors share a storage. Without it, memory is just not reused.
+storage_use_count = _find("_C._storage_Use_Count")
 
 #: The Function that a context class belongs to.
 function_of = operator.attrgetter("_forward_cls")
-#: A module's own parameters by name, at a tenth of the cost of ``parameters(recurse=False)``.
-own_parameters = operator.attrgetter("_parameters")
 #: How often a tensor has been written in place.
 version = operator.attrgetter("_version")
 #: The method with which DataParallel copies a module.
 REPLICATE = "_replicate_for_data_parallel"
 #: Set on an optimizer's ``step`` once an LR scheduler has wrapped it.
 STEP_IS_TRACKED = "_wrapped_by_lr_sched"
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Its own parameters by name, at a tenth of the cost of ``parameters(recurse=False)``."""
+    return module._parameters
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    """The module's own table of hooks. torch has no public way to list them."""
+    return module._forward_pre_hooks
+
+
+def storage_handle(tensor: torch.Tensor) -> int:
+    """What `storage_use_count` takes. It is valid for as long as the tensor keeps its storage."""
+    return tensor.untyped_storage()._cdata
 
 
 def in_backward() -> bool:
@@ -111,8 +132,7 @@ def unshare_children(shallow_copy: torch.nn.Module) -> None:
 
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside what ``torch.compile`` returned, or the module itself."""
-    inner = module._modules.get("_orig_mod")
-    return module if inner is None else inner
+    return getattr(module, "_orig_mod", module)
 
 
 def note_step_called(optimizer: Any) -> None:

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -8,7 +9,11 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("APEX_COMPAT_KERNELS", "strict")
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -21,3 +26,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_amp():
+    """amp's state is process-wide, so each test leaves it as it was at import."""
+    yield
+    if "apex_compat.amp" in sys.modules:
+        sys.modules["apex_compat.amp"]._amp_state.reset()

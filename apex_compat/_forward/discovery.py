@@ -9,6 +9,7 @@ from torch import nn
 #: Bounds on the search of one attribute, which may hold a vocabulary or a data set.
 MAX_DEPTH = 8
 MAX_ITEMS = 20_000
+MAX_PLAIN_ITEMS = 1_000  # in a row, before a container is taken for data
 
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -43,14 +44,18 @@ def _search(path: str, container: Any) -> Iterator[tuple[str, nn.Module]]:
     queue, seen, budget = deque([(path, container, 1)]), {id(container)}, MAX_ITEMS
     while queue:
         path, container, depth = queue.popleft()
-        for key, item in (
-            dict.items(container) if isinstance(container, dict) else enumerate(container)
-        ):
-            budget -= 1
+        items = dict.items(container) if isinstance(container, dict) else enumerate(container)
+        plain = 0
+        for key, item in items:
+            budget, plain = budget - 1, plain + 1
             if budget < 0:
                 return
             if isinstance(item, nn.Module):
+                plain = 0
                 yield f"{path}[{key!r}]", item
             elif isinstance(item, _CONTAINERS) and depth < MAX_DEPTH and id(item) not in seen:
+                plain = 0
                 seen.add(id(item))
                 queue.append((f"{path}[{key!r}]", item, depth + 1))
+            elif plain > MAX_PLAIN_ITEMS:
+                break

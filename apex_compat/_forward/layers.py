@@ -80,7 +80,7 @@ def recurrent_arguments(
     return Mapper(lambda tensor: _to(tensor, dtype))((args, kwargs))
 
 
-def call_under_autocast(forward: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
+def call_sharing_weights(forward: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Run a layer that is being used in a loop, with autocast's weight cache on.
 
     Without it, a decoder of 500 steps would keep 500 half copies of its weights for backward.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import nn
 
-from apex_compat import _torch_private
+from apex_compat import _patches, _torch_private
 from apex_compat._forward import layers, weights
 from apex_compat._forward.discovery import Found, modules_of
 from apex_compat._forward.records import process
@@ -45,6 +45,21 @@ def prepare(model: nn.Module, policy: Policy, roots: Sequence[nn.Module] = ()) -
             wrapper.keep_fp32 = id(item.module) in islands
             records.append(wrapper.record)
     process.models.append(records)
+    if not _patches.applied(_adopt_child):
+        hook = nn.modules.module.register_module_module_registration_hook(_adopt_child)
+        _patches.remember(_adopt_child, hook.remove)
+
+
+def _adopt_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """A module added after ``initialize``, such as a new head, is treated as a hidden one."""
+    if torch.compiler.is_dynamo_compiling() or child is None:
+        return
+    wrapper = wrapper_of(parent)
+    if wrapper is not None and wrapper.module is parent and wrapper_of(child) is None:
+        for path, module in child.named_modules(prefix=f"{wrapper.record.name}.{name}"):
+            added = _wrap(Found(path, module, hidden=True), wrapper.policy, root=False)
+            if added is not None:
+                added.keep_fp32 = wrapper.keep_fp32 or _is_marked(module)
 
 
 def unwrap(model: nn.Module) -> None:
@@ -72,7 +87,7 @@ def keep_fp32(target: nn.Module | type[nn.Module]) -> list[nn.Module]:
     modules = [module for island in islands for module in island.modules()]
     for module in modules:
         if (wrapper := wrapper_of(module)) is not None:
-            wrapper.keep_fp32 = True
+            wrapper.make_island()
     return modules
 
 

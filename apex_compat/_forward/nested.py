@@ -7,7 +7,7 @@ are copied, never edited, and no iterator is consumed.
 import copy
 import dataclasses
 import types
-from collections import UserList, deque
+from collections import UserList, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -32,13 +32,16 @@ class Mapper:
     ) -> None:
         self._convert = convert
         self._to_dtype = to_dtype
+        self._casts = 0  # tells whether anything changed: torch.compile cannot trace `is` on lists
         self._open: dict[int, Any] = {}
         self._cyclic: set[int] = set()
         self._copies: list[tuple[Any, Any, Any]] = []
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
-            return self._convert(value)
+            converted = self._convert(value)
+            self._casts += converted is not value
+            return converted
         if type(value) in _ATOMS or isinstance(value, (type, nn.Module, types.ModuleType)):
             return value
         if isinstance(value, (tuple, set, frozenset)):
@@ -48,6 +51,7 @@ class Mapper:
         if isinstance(value, Mapping):
             return self._copied(value) if getattr(value, "__dict__", None) else self._remade(value)
         if self._to_dtype is not None and callable(getattr(type(value), "to", None)):
+            self._casts += 1
             return value.to(self._to_dtype)
         if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
             return self._copied(value)
@@ -68,9 +72,11 @@ class Mapper:
                 original[:] = [before.get(id(item), item) for item in clone]
 
     def _rebuilt(self, value: Any) -> Any:
-        items = [self(item) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
+        casts, items = self._casts, [self(item) for item in value]
+        if self._casts == casts:
             return value
+        if type(value) is tuple:
+            return tuple(items)
         if isinstance(value, tuple) and not hasattr(value, "n_fields"):  # not torch.max's result
             rebuilt = tuple.__new__(type(value), items)  # whatever its constructor takes
             if hasattr(value, "__dict__"):
@@ -79,14 +85,16 @@ class Mapper:
         return type(value)(items)
 
     def _remade(self, value: Mapping[Any, Any]) -> Any:
-        items = dict(value)
-        converted = self(items)
-        return value if converted is items else type(value)(converted)  # type: ignore[call-arg]
+        casts, items = self._casts, {key: self(item) for key, item in value.items()}
+        return value if self._casts == casts else type(value)(items)  # type: ignore[call-arg]
 
     def _copied(self, value: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._traceable(value)
         key = id(value)
         if key in self._open:
             self._cyclic.add(key)
+            self._casts += self._open[key] is not value
             return self._open[key]
         self._open[key] = value
         try:
@@ -106,9 +114,20 @@ class Mapper:
             )
         return clone
 
+    def _traceable(self, value: Any) -> Any:
+        """`_copied` through constructors: torch.compile traces neither ``id`` nor ``copy``."""
+        if dataclasses.is_dataclass(value):
+            names = [field.name for field in dataclasses.fields(value) if field.init]
+            casts, fields = self._casts, {name: self(getattr(value, name)) for name in names}
+            return value if self._casts == casts else type(value)(**fields)  # type: ignore[operator]
+        if isinstance(value, defaultdict | types.SimpleNamespace):
+            return torch.compiler.disable(self._copied)(value)
+        return self._remade(value) if isinstance(value, Mapping) else self._rebuilt(value)
+
     def _changes(self, value: Any) -> Iterator[tuple[Any, Any, Any]]:
         for write, place, item in _slots(value):
-            if (converted := self(item)) is not item:
+            casts, converted = self._casts, self(item)
+            if self._casts != casts:
                 yield write, place, converted
 
 

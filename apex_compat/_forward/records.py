@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:
-    from apex_compat._forward.state import Region
+    from apex_compat._forward.state import CastState
     from apex_compat._forward.statistics import StatisticsGuard
     from apex_compat._forward.wrapper import CastForward
 
@@ -30,7 +30,7 @@ class Record:
         needs_watch: whether an op in its own code had to be repaired.
         fp32_functions: the (Function class, "forward" or "backward") that go straight to fp32.
         output_dtypes: the floating types it returned while watched.
-        nested_in: the region of its last call from another module, and whether autocast was on.
+        nested_in: the state in which other modules call it.
         called_directly: whether it has been the outermost call of a forward pass.
         last_pass, uses: the latest outermost call that used it, and how often.
     """
@@ -41,7 +41,7 @@ class Record:
     needs_watch: bool = False
     fp32_functions: set[tuple[type, str]] = field(default_factory=set)
     output_dtypes: set[torch.dtype] = field(default_factory=set)
-    nested_in: tuple[Region, bool] | None = None
+    nested_in: CastState | None = None
     called_directly: bool = False
     last_pass: int = 0
     uses: int = 0

@@ -120,7 +120,7 @@ def watching() -> Iterator[None]:
     if region.watched or refusals.repair_mode() == "off" or torch.jit.is_tracing():
         yield
         return
-    thread.region = region._replace(watched=True)
+    thread.region = region.but(watched=True)
     try:
         with _RepairMode():
             yield

@@ -39,7 +39,7 @@ def install() -> None:
 def replayed(recorded: state.CastState, function: Callable[..., Any], *args: Any) -> Any:
     """Call ``function`` in a recorded state, with repair on if it was on then."""
     region = recorded.region
-    now = recorded._replace(region=region._replace(watched=state.local.state.region.watched))
+    now = recorded._replace(region=region.but(watched=state.local.state.region.watched))
     with state.entered(now), repair.watching() if region.watched else _NOTHING:
         return function(*args)
 

@@ -25,8 +25,14 @@ class Region(NamedTuple):
     paused: bool = False
     watched: bool = False
 
+    def but(self, **changes: Any) -> Region:
+        """A region that differs in these fields. Equal regions are one object, for speed."""
+        region = self._replace(**changes)
+        return _regions.setdefault(region, region)
+
 
 OUTSIDE = Region()
+_regions = {OUTSIDE: OUTSIDE}
 
 
 class Autocast(NamedTuple):
@@ -130,17 +136,17 @@ def casting(device_type: str, dtype: torch.dtype) -> CastState:
     """The current state with amp's autocast on.
 
     The weight cache stays off: it misses edits of a weight, and a copy cached under ``no_grad``
-    cuts the gradient of later uses. See `layers.call_under_autocast` for where it is needed.
+    cuts the gradient of later uses. See `layers.call_sharing_weights` for where it is needed.
     """
     thread = local.state
-    region = Region(device_type, dtype, False, thread.region.watched)
+    region = thread.region.but(device_type=device_type, dtype=dtype, paused=False)
     return CastState(thread.record, region, Autocast(device_type, True, dtype))
 
 
 def on_device(device_type: str) -> CastState:
     """The current state, for a model on this kind of device."""
     state = CastState.current(device_type)
-    return state._replace(region=state.region._replace(device_type=device_type))
+    return state._replace(region=state.region.but(device_type=device_type))
 
 
 def paused() -> CastState:
@@ -148,4 +154,4 @@ def paused() -> CastState:
     state = CastState.current()
     if state.region.dtype is not None:
         state = state.with_autocast(False)
-    return state._replace(region=state.region._replace(paused=True))
+    return state._replace(region=state.region.but(paused=True))

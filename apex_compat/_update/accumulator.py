@@ -73,7 +73,7 @@ class Accumulator:
         self._pass_is_local, self._can_discard = not reduces, False
         if self._open is not None:
             return
-        scaled = ScaledGradients(*self._unclaimed(claimed), scale)
+        scaled = ScaledGradients(*self._unclaimed(claimed), scale, params.buffers.take)
         if self.local and reduces:
             scaled.scale_earlier()
             self.local = False
@@ -114,7 +114,8 @@ class Accumulator:
         Args:
             checked: whether non-finite gradients are to be skipped.
         """
-        self.params.refresh()
+        if self.stage is Stage.CLEARED:
+            self.params.refresh()
         if self._open is not None:
             self._unscale_delayed()
         for loss, overflow in self._uncounted.items():
@@ -171,7 +172,7 @@ class Accumulator:
                 weights.append(weight)
                 masters.append(master)
         gradients.clear(masters)  # autograd has been keeping the total in the half gradients
-        gradients.add_to_masters(weights, masters, 1.0, None)
+        gradients.add_to_masters(weights, masters, 1.0, None, self.params.buffers.take)
 
     def _warn_if_model_gradients_changed(self) -> None:
         # Clipping touches them all, so both ends are sample enough.

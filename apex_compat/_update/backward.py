@@ -37,9 +37,9 @@ class ScaledPass:
         self._journal = journal
         self._accumulators = [stepper.gradients for stepper in steppers]
         self._bystanders = [
-            (other.params.weights, gradients.stamps(other.params.weights))
+            (weights, gradients.stamps(weights))
             for other in everyone
-            if other not in steppers
+            if other not in steppers and (weights := other.params.half_weights())
         ]
         self.scaled_loss = loss * scale
         claimed: set[int] | None = set() if len(steppers) > 1 else None

@@ -1,16 +1,16 @@
 """One scaled backward pass: setting earlier gradients aside, then unscaling and adding the new."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from types import NoneType
 
 import torch
 from torch import Tensor
 
-from apex_compat import _torch_private
 from apex_compat._kernels import step as kernels
+from apex_compat._torch_private import version
 
 Scale = float | Tensor
-#: A parameter, its new gradient, the earlier total, and memory for the result.
-_Row = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+NewGradient = Callable[[Tensor], Tensor]
 
 #: On a half gradient that a scaled pass left behind: its version at that time.
 _SCALED_AT = "_amp_scaled_at"
@@ -20,8 +20,14 @@ class ScaledGradients:
     """The gradients of some parameters while the model's ``.grad`` holds scaled values."""
 
     def __init__(
-        self, weights: list[Tensor], masters: list[Tensor], own: list[Tensor], scale: Scale
+        self,
+        weights: list[Tensor],
+        masters: list[Tensor],
+        own: list[Tensor],
+        scale: Scale,
+        new_gradient: NewGradient = torch.empty_like,
     ) -> None:
+        self._new_gradient = new_gradient
         self.weights, self.masters, self.own, self.scale = weights, masters, own, scale
         self._earlier: list[Tensor | None] = [None] * len(own)
 
@@ -30,7 +36,8 @@ class ScaledGradients:
         self._earlier = [param.grad for param in self.own]
         if copy:
             self._earlier = [None if grad is None else grad.clone() for grad in self._earlier]
-        clear(self.own)
+        if set(map(type, self._earlier)) - {NoneType}:
+            clear(self.own)
         clear(self.weights)
 
     @torch.no_grad()
@@ -50,45 +57,57 @@ class ScaledGradients:
 
     def unscale(self, overflow: Tensor | None) -> None:
         """Leave the unscaled totals with the masters and the own parameters."""
-        add_to_masters(self.weights, self.masters, self.scale, overflow)
-        rows: list[_Row] = []
+        add_to_masters(self.weights, self.masters, self.scale, overflow, self._new_gradient)
+        grads, olds, outs = [], [], []
         for param, earlier in zip(self.own, self._earlier, strict=True):
-            if (grad := param.grad) is not None:
-                rows.append((param, grad, earlier, grad if earlier is None else earlier))
-            elif earlier is not None:
+            if (grad := param.grad) is None:
                 param.grad = earlier
-        _accumulate(rows, self.scale, overflow)
+            elif grad.is_sparse or (earlier is not None and earlier.is_sparse):
+                param.grad = _sparse_total(grad, earlier, self.scale, overflow)
+            else:
+                if earlier is not None:
+                    param.grad = earlier
+                grads.append(grad)
+                olds.append(earlier)
+                outs.append(grad if earlier is None else earlier)
+        _unscale(grads, olds, outs, self.scale, overflow)
 
 
 def add_to_masters(
-    weights: Sequence[Tensor], masters: Sequence[Tensor], scale: Scale, overflow: Tensor | None
-) -> None:
-    """Add the weights' gradients, unscaled, to their masters'. The former stay as they are."""
-    rows: list[_Row] = []
-    for weight, master in zip(weights, masters, strict=True):
-        if (grad := weight.grad) is not None:
-            earlier = master.grad
-            rows.append((master, grad, earlier, earlier))
-            vars(grad)[_SCALED_AT] = _torch_private.version(grad)
-    _accumulate(rows, scale, overflow)
-
-
-def _accumulate(
-    rows: list[_Row],
+    weights: Sequence[Tensor],
+    masters: Sequence[Tensor],
     scale: Scale,
     overflow: Tensor | None,
+    new_gradient: NewGradient,
 ) -> None:
+    """Add the weights' gradients, unscaled, to their masters'. The former stay as they are."""
     grads, olds, outs = [], [], []
-    for param, grad, earlier, out in rows:
-        if grad.is_sparse or (earlier is not None and earlier.is_sparse):
-            param.grad = _sparse_total(grad.to(param.dtype), earlier, scale, overflow)
+    for weight, master in zip(weights, masters, strict=True):
+        if (grad := weight.grad) is None:
             continue
-        param.grad = out = torch.empty_like(param) if out is None else out
+        setattr(grad, _SCALED_AT, version(grad))
+        out = earlier = master.grad
+        if grad.is_sparse or (earlier is not None and earlier.is_sparse):
+            master.grad = _sparse_total(grad.float(), earlier, scale, overflow)
+            continue
+        if out is None:
+            master.grad = out = new_gradient(master)
         grads.append(grad)
         olds.append(earlier)
         outs.append(out)
+    _unscale(grads, olds, outs, scale, overflow)
+
+
+def _unscale(
+    grads: list[Tensor],
+    olds: list[Tensor | None],
+    outs: list[Tensor],
+    scale: Scale,
+    overflow: Tensor | None,
+) -> None:
     if grads:
-        kernels.unscale(grads, outs, scale, overflow, olds if any(map(_exists, olds)) else None)
+        accumulates = set(map(type, olds)) != {NoneType}
+        kernels.unscale(grads, outs, scale, overflow, olds if accumulates else None)
 
 
 @torch.no_grad()
@@ -100,10 +119,6 @@ def _sparse_total(
     if earlier is None:
         return grad
     return earlier + grad if grad.is_sparse else grad + earlier  # torch wants the dense one first
-
-
-def _exists(tensor: Tensor | None) -> bool:
-    return tensor is not None
 
 
 def grads_of(params: Iterable[Tensor]) -> list[Tensor]:
@@ -130,7 +145,7 @@ def zero(params: Iterable[Tensor]) -> None:
 
 def stamps(weights: Iterable[Tensor]) -> list[tuple[Tensor, int] | None]:
     """Each weight's gradient and its version, for `mark_changed_as_scaled`."""
-    return [None if (g := w.grad) is None else (g, _torch_private.version(g)) for w in weights]
+    return [None if (g := w.grad) is None else (g, version(g)) for w in weights]
 
 
 def mark_changed_as_scaled(
@@ -138,9 +153,9 @@ def mark_changed_as_scaled(
 ) -> None:
     for old, new in zip(before, stamps(weights), strict=False):
         if new is not None and (old is None or old[0] is not new[0] or old[1] != new[1]):
-            vars(new[0])[_SCALED_AT] = new[1]
+            setattr(new[0], _SCALED_AT, new[1])
 
 
 def is_left_from_scaled_pass(grad: Tensor) -> bool:
     """Whether a half gradient is just as a scaled pass left it."""
-    return bool(vars(grad).get(_SCALED_AT) == _torch_private.version(grad))
+    return bool(getattr(grad, _SCALED_AT, None) == version(grad))

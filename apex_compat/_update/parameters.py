@@ -12,6 +12,7 @@ from apex_compat import _torch_private
 from apex_compat._kernels import step as kernels
 from apex_compat._policy import HALF_DTYPES
 from apex_compat._update import masters as pairs
+from apex_compat._update.buffers import GradientBuffers
 
 
 def flat_params(optimizer: Any) -> list[Tensor]:
@@ -50,6 +51,7 @@ class Parameters:
         self.masters: list[Tensor] = []
         self.own: list[Tensor] = []
         self.model_weights: dict[int, Tensor] = {}
+        self.buffers = GradientBuffers()
         self._frozen: list[Tensor] = []
         self._devices: list[_OnDevice] = []
         self._signature: tuple[list[int], list[int]] = ([], [])
@@ -84,10 +86,16 @@ class Parameters:
         for weight, master in zip(self.weights, self.masters, strict=True):
             by_device[weight.device].weights.append(weight)
             by_device[weight.device].masters.append(master)
-        self._devices = list(by_device.values())
+        self._devices, self.buffers = list(by_device.values()), GradientBuffers()
         self._signature, self.ready = self._current_signature(), True
         self.pull()
         self._master_versions = self._current_versions()
+
+    def half_weights(self) -> list[Tensor]:
+        """The weights that have a master or may get one, without making any."""
+        if self.ready or not self.use_masters:
+            return self.weights
+        return list(map(pairs.weight_behind, flat_params(self.holders[-1])))
 
     def add_group(self, add: Callable[[], object]) -> None:
         """Run the optimizer's ``add_param_group``, which cannot see the weights behind masters."""
@@ -172,7 +180,7 @@ class Parameters:
 
     def _current_signature(self) -> tuple[list[int], list[int]]:
         params = flat_params(self.holders[-1])
-        return list(map(id, params)), [weight.data_ptr() for weight in self.weights]
+        return list(map(id, params)), list(map(Tensor.data_ptr, self.weights))
 
     def _current_versions(self) -> list[int]:
         return list(map(_torch_private.version, self.masters))

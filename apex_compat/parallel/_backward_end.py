@@ -5,8 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from apex_compat._torch_private import graph_task_id, queue_callback
-from apex_compat.parallel._torch_private import current_node
+from apex_compat._torch_private import current_node, graph_task_id, queue_callback
 
 __all__ = ["BackwardEnd", "require_engine_support"]
 

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from apex_compat.reparameterization._torch_private import forward_pre_hooks
+from apex_compat._torch_private import forward_pre_hooks
 from apex_compat.reparameterization.reparameterization import Reparameterization, eligible_weight
 from apex_compat.reparameterization.weight_norm import WeightNorm
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex_compat.reparameterization._torch_private import forward_pre_hooks
+from apex_compat._torch_private import forward_pre_hooks
 
 __all__ = ["Reparameterization", "eligible_weight"]
 

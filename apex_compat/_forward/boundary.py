@@ -1,0 +1,44 @@
+"""What is cast on the way into a module and out of it."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from apex_compat._forward import nested
+from apex_compat._forward.state import Region
+
+if TYPE_CHECKING:
+    from apex_compat._forward.wrapper import CastForward
+
+
+def opens_region(wrapper: CastForward, region: Region) -> bool:
+    """Whether this call is the one that turns autocast on."""
+    wanted = wrapper.policy.autocast_dtype is not None and not wrapper.keep_fp32
+    return wanted and region.dtype is None and not region.paused
+
+
+def input_cast(wrapper: CastForward) -> nested.Mapper | None:
+    if wrapper.keep_fp32:
+        return nested.Mapper(nested.widen)
+    if wrapper.root and wrapper.policy.model_dtype is not None:
+        return nested.floats_to(wrapper.policy.model_dtype)
+    return None
+
+
+def cast_output(wrapper: CastForward, result: Any, opened_region: bool) -> Any:
+    """What leaves autocast leaves it in fp32, so that losses and metrics need no casts."""
+    if wrapper.root and wrapper.policy.output_dtype is not None:
+        return nested.floats_to(wrapper.policy.output_dtype)(result)
+    return nested.Mapper(nested.widen)(result) if opened_region else result
+
+
+def device_type(wrapper: CastForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """An accelerator's if the inputs or the weights are on one."""
+    given = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
+    for tensor in (*given, *itertools.islice(wrapper.module.parameters(), 1)):
+        if tensor.device.type not in ("cpu", "meta"):
+            return tensor.device.type
+    return "cpu"

@@ -1,0 +1,226 @@
+import copy
+import dataclasses
+import inspect
+import io
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from apex_compat import amp
+from tests.training import Runs, backward, batch, dynamic, mlp, start, wrap
+
+LEVELS = pytest.mark.parametrize("level", ["O1", "O2"])
+
+
+def dtypes_from(module):
+    seen = []
+    module.register_forward_hook(lambda _m, _i, out: seen.append(out.dtype))
+    return seen
+
+
+def pickled(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@LEVELS
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_has_the_same_class_and_keys_and_its_own_weights(level, duplicate):
+    plain, model = mlp(norm=True), wrap(mlp(norm=True), level)
+    expected = model(batch())
+    twin = duplicate(model)
+    nn.init.zeros_(model[3].weight)
+    seen = dtypes_from(twin[0])
+    assert torch.equal(twin(batch()), expected)
+    assert (type(twin), seen) == (nn.Sequential, [torch.float16])
+    assert {k: v.dtype for k, v in twin.state_dict().items()} == {
+        k: v.dtype for k, v in plain.state_dict().items()
+    }
+
+
+def test_a_model_pickled_in_format_1_still_loads():
+    model = torch.load(Path(__file__).with_name("o2_model_format_1.pt"), weights_only=False)
+    assert model[0].weight.dtype == torch.float16
+    assert_close(model(batch()), mlp(norm=True)(batch()), atol=5e-3, rtol=0)
+
+
+def test_forward_keeps_its_signature_and_an_earlier_instance_forward():
+    model = wrap(nn.Bilinear(1, 1, 1), "O1")
+    assert list(inspect.signature(model.forward).parameters) == ["input1", "input2"]
+    assert model.forward.__code__.co_varnames[1] == "input1"
+    model = nn.Identity()
+    model.forward = original = lambda x: x.dtype
+    assert wrap(model, "O2")(batch()) == torch.float16
+    assert amp.restore(model).forward is original
+
+
+@LEVELS
+def test_scripting_leaves_the_model_wrapped(level):
+    model = wrap(mlp(), level)
+    expected = model(batch())
+    scripted = torch.jit.script(model)
+    assert_close(scripted(batch().to(model[0].weight.dtype)).float(), expected, atol=5e-3, rtol=0)
+    assert torch.equal(model(batch()), expected)
+    assert model[0](batch()).dtype == (torch.float32 if level == "O1" else torch.float16)
+
+
+@LEVELS
+def test_a_traced_model_casts_and_can_itself_be_initialized(level):
+    model = wrap(mlp(), level)
+    assert torch.equal(torch.jit.trace(model, batch() * 2)(batch()), model(batch()))
+    scripted = wrap(torch.jit.script(mlp()), level)
+    assert_close(scripted(batch()), mlp()(batch()), atol=5e-3, rtol=0)
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, graph_break):
+        super().__init__()
+        self.body, self.graph_break = mlp(), graph_break
+        self.island = nn.Linear(2, 2)
+
+    def forward(self, x):
+        x = checkpoint(self.body, x, use_reentrant=False)
+        if self.graph_break:
+            torch._dynamo.graph_break()
+        return self.island(x), x.dtype
+
+
+@LEVELS
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_compiled_and_eager_agree(level, graph_break):
+    torch.compiler.reset()
+    model = Checkpointed(graph_break)
+    amp.keep_fp32(model.island)
+    wrap(model, level)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=not graph_break)
+    results = []
+    for net in (compiled, model, compiled):
+        out, dtype = net(batch())
+        assert dtype == torch.float16
+        results.append((out, torch.autograd.grad(out.sum(), list(model.parameters()))))
+    assert_close(results[0], results[1], atol=4e-3, rtol=4e-3)
+    assert_close(results[2], results[0], atol=0, rtol=0)
+    assert not torch.is_autocast_enabled("cpu")
+
+
+@dataclasses.dataclass
+class Output:
+    value: torch.Tensor
+
+
+@LEVELS
+def test_containers_compile_into_one_graph(level):
+    class Net(nn.Linear):
+        def forward(self, batch):
+            out = super().forward(batch["x"][0])
+            return {"list": [out], "dataclass": Output(out)}
+
+    torch.compiler.reset()
+    model = wrap(Net(4, 4), level)
+    result = torch.compile(model, backend="eager", fullgraph=True)({"x": [batch()]})
+    expected = model({"x": [batch()]})["list"][0]
+    assert_close([result["list"][0], result["dataclass"].value], [expected] * 2, atol=0, rtol=0)
+
+
+def test_a_compiled_model_can_be_initialized():
+    torch.compiler.reset()
+    compiled = wrap(torch.compile(mlp(), backend="eager"), "O2")
+    assert_close(compiled(batch()), mlp()(batch()), atol=5e-3, rtol=0)
+
+
+def test_weights_edited_in_or_between_calls_are_seen_and_keep_their_gradient():
+    class Teacher(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = Runs(lambda h: h)
+
+        def forward(self, x):
+            with torch.no_grad():
+                self.layer(x)
+                self.layer.weight.mul_(2)
+            return self.layer(x)
+
+    model = wrap(Teacher(), "O1")
+    assert [model(torch.ones(1, 4)).mean().item() for _ in range(2)] == [2.0, 4.0]
+    assert model(batch()).requires_grad
+
+
+def test_a_layer_in_a_loop_does_not_keep_a_half_copy_for_each_use():
+    class Loop(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(4, 4)
+
+        def forward(self, x):
+            for _ in range(40):
+                x = self.layer(x)
+            return x
+
+    model, saved = wrap(Loop(), "O1"), []
+    for _ in range(3):
+        saved.clear()
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            model(batch())
+        assert len({t.data_ptr() for t in saved if t.shape == (4, 4)}) <= 4
+    for param in model.parameters():
+        param.data.zero_()
+    assert not model(batch()).any()
+
+
+def test_a_layer_made_fp32_after_initialize_still_runs():
+    model = wrap(mlp(), "O2")
+    model(batch()), model(batch())
+    model[2].float()
+    assert_close(model(batch()), mlp()(batch()), atol=5e-3, rtol=0)
+
+
+def test_hidden_modules_are_found_without_consuming_or_looping():
+    model = Runs(lambda h: model.table["a"][0][1](h.float()))
+    model.table = {"a": [(0, nn.Linear(4, 4))], "stream": iter([1]), "big": list(range(10**5))}
+    model.table["self"] = model.table
+    wrap(model, "O1")(batch())
+    assert amp.report().dtypes["Runs.table['a'][0][1]"] == ("Linear", ("float16",))
+    assert list(model.table["stream"]) == [1]
+
+
+@pytest.mark.parametrize("level", ["O1", "O2", "O5"])
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_cells_take_an_fp32_state_by_keyword(level, kind, device):
+    torch.manual_seed(0)
+    zeros = torch.zeros(6, 3, device=device)
+    model = Runs(lambda h: model.cell(h, hx=(zeros, zeros) if kind is nn.LSTMCell else zeros))
+    model.cell = kind(4, 3)
+    expected = model.to(device)(batch(device))
+    assert_close(wrap(model, level)(batch(device)), expected, atol=2e-2, rtol=0)
+    assert amp.report().repairs == ()
+
+
+@LEVELS
+def test_statistics_are_finite_after_an_overflow_even_with_recomputation(level, device):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(Runs(lambda h: h * h), nn.BatchNorm1d(4))
+
+        def forward(self, x):
+            return checkpoint(self.body, x.requires_grad_(), use_reentrant=True)
+
+    model, optimizer = dynamic(Net().to(device), level)
+    backward(model(batch(device)).square().mean(), optimizer)
+    before = model.body[1].running_var.clone()
+    backward(model(batch(device) * 1e4).square().mean(), optimizer)
+    assert torch.equal(model.state_dict()["body.1.running_var"], before)
+    model(batch(device) * 1e4)
+    assert model.eval()(batch(device)).isfinite().all()
+
+
+def test_lazy_modules_take_the_levels_dtype():
+    model, optimizer = start(nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d()))
+    backward(model(batch()).sum(), optimizer)
+    assert [m.weight.dtype for m in model] == [torch.float16, torch.float32]
+    assert list(amp.master_params(optimizer))[-1].grad.tolist() == [6.0] * 3
