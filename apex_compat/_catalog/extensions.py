@@ -19,7 +19,8 @@ class Extension(NamedTuple):
     def replaces(self, origin: Path) -> bool:
         """Whether the module at ``origin`` is the original, with no definitions of the user's."""
         try:
-            content = origin.read_bytes()
+            files = origin.parent.glob("*.py") if origin.name == "__init__.py" else [origin]
+            content = b"\n".join(file.read_bytes() for file in files)
         except OSError:
             return False
         if self.marker not in content:

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-__all__ = ["REMOVED", "Removed"]
+__all__ = ["REMOVED", "REMOVED_MODULES", "Removed"]
+
+#: Modules that are gone altogether. They come back empty, but for their names in `REMOVED`.
+REMOVED_MODULES = ("torch._six", "torchvision.models.utils")
 
 
 class Removed(NamedTuple):
@@ -77,6 +80,9 @@ REMOVED: dict[str, Removed] = {
     "numpy.trapz": _moved("numpy.trapezoid", "use numpy.trapezoid, which needs numpy 2"),
     "numpy.unicode": Removed("str"),
     "PIL.Image.ANTIALIAS": _moved("PIL.Image.LANCZOS"),
+    "torchvision.models.utils.load_state_dict_from_url": _moved(
+        "torch.hub.load_state_dict_from_url"
+    ),
     "torchvision.transforms.RandomSizedCrop": _moved("torchvision.transforms.RandomResizedCrop"),
     "torchvision.transforms.Scale": _moved("torchvision.transforms.Resize"),
     "torch._six.FileNotFoundError": Removed("FileNotFoundError"),

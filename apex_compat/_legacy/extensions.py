@@ -50,7 +50,7 @@ class _ExtensionFinder:
     def _vendored(
         self, name: str, extension: Extension, copy: ModuleSpec | None
     ) -> ModuleSpec | None:
-        if copy is None and name.split(".")[-2].lower().startswith("dcnv2"):
+        if copy is None and f".{name}".split(".")[-2].lower().startswith("dcnv2"):
             self._notices.say(name, f"{name} is missing, so {extension.ours} takes its place")
             return alias_spec(name, extension.ours)
         if copy and copy.origin and extension.marker in Path(copy.origin).read_bytes():

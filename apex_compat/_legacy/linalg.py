@@ -107,4 +107,4 @@ def _into(out: _Out, result: _Pair) -> _Pair:
         return result
     for target, value in zip(out, result, strict=True):
         target.resize_(value.shape).copy_(value)
-    return result._make(out)
+    return type(result)(*out)

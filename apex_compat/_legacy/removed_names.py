@@ -1,7 +1,7 @@
 """Puts the removed names of the catalog back on their modules, each only where it is missing.
 
-This reaches installed packages too, whose source is never rewritten. A name is made on first use
-by the module's ``__getattr__``, which Python does not call for any name that exists.
+This reaches installed packages too, whose source is never rewritten. Most names are made on first
+use by the module's ``__getattr__``, which Python does not call for any name that exists.
 """
 
 import functools
@@ -12,23 +12,21 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from apex_compat._catalog.removed import REMOVED
+from apex_compat._catalog.removed import REMOVED, REMOVED_MODULES
 from apex_compat._legacy import _torch_private
 from apex_compat._legacy.hooks import Hooks, SearchPath, find_after
 from apex_compat._legacy.notices import Notices
 
 __all__ = ["install"]
 
-_SIX = "torch._six"
-
 
 def install(hooks: Hooks, notices: Notices) -> None:
     restorer = _Restorer(hooks, notices)
-    hooks.add_finder(_SixFinder(restorer))
+    hooks.add_finder(_RemovedModuleFinder(restorer))
     for module in dict.fromkeys(name.rpartition(".")[0] for name in REMOVED):
-        if module != _SIX:
+        if module not in ("torch", *REMOVED_MODULES):
             hooks.when_imported(module, restorer.serve)
-    hooks.when_imported("torch", restorer.replace_stubs)
+    hooks.when_imported("torch", restorer.serve_torch)
     hooks.when_imported("torch.utils.data.dataloader", restorer.add_next)
 
 
@@ -42,8 +40,6 @@ class _Restorer:
 
         def __getattr__(attribute: str) -> Any:
             name = f"{module.__name__}.{attribute}"
-            if name == _SIX:
-                return importlib.import_module(name)
             if name in REMOVED:
                 self._announce(name, REMOVED[name].fix)
                 self.hooks.patch(module, attribute, _value(name))
@@ -55,15 +51,19 @@ class _Restorer:
 
         self.hooks.patch(module, "__getattr__", __getattr__)
 
-    def replace_stubs(self, torch: ModuleType) -> None:
-        """torch keeps some removed functions and methods, only to raise an error."""
+    def serve_torch(self, torch: ModuleType) -> None:
+        """torch's own ``__getattr__`` stays, since torch filters its warnings by their caller.
+
+        Some removed functions and methods are still there, only to raise an error.
+        """
+        importlib.import_module("torch._six")
         for name in REMOVED:
-            attribute = name.removeprefix("torch.")
-            if _torch_private.only_raises(vars(torch).get(attribute)):
+            module, _, attribute = name.rpartition(".")
+            present = vars(torch).get(attribute)
+            if module == "torch" and (present is None or _torch_private.only_raises(present)):
                 function = self._on_first_call(name)
                 self.hooks.patch(torch, attribute, function)
-                if hasattr(torch.Tensor, attribute):
-                    self.hooks.patch(torch.Tensor, attribute, function)
+                self.hooks.patch(torch.Tensor, attribute, function)
 
     def _on_first_call(self, name: str) -> Callable[..., Any]:
         def restored(*args: Any, **kwargs: Any) -> Any:
@@ -100,23 +100,22 @@ def _value(name: str) -> Any:
     return eval(removed.value, modules)  # a constant of the catalog, as `migrate` would write it
 
 
-class _SixFinder:
-    """``torch._six`` is an empty module, whose names are served like all other removed ones."""
-
+class _RemovedModuleFinder:
     def __init__(self, restorer: _Restorer) -> None:
         self._restorer = restorer
 
     def find_spec(self, name: str, path: SearchPath, target: object = None) -> ModuleSpec | None:
-        if name != _SIX:
+        if name not in REMOVED_MODULES:
             return None
         return find_after(self, name, path) or ModuleSpec(name, self)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
-    def exec_module(self, six: ModuleType) -> None:
-        prefix = f"{_SIX}."
-        vars(six)["__all__"] = [n.removeprefix(prefix) for n in REMOVED if n.startswith(prefix)]
-        self._restorer.serve(six)
-        self._restorer.hooks.patch(sys.modules["torch"], "_six", six)
-        self._restorer.hooks.callback(sys.modules.pop, _SIX, None)
+    def exec_module(self, module: ModuleType) -> None:
+        prefix = f"{module.__name__}."
+        vars(module)["__all__"] = [n.removeprefix(prefix) for n in REMOVED if n.startswith(prefix)]
+        self._restorer.serve(module)
+        package, _, name = module.__name__.rpartition(".")
+        self._restorer.hooks.patch(sys.modules[package], name, module)
+        self._restorer.hooks.callback(sys.modules.pop, module.__name__, None)

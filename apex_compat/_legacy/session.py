@@ -10,7 +10,7 @@ from apex_compat._legacy import alias, exit_report, extensions
 from apex_compat._legacy.hooks import Hooks
 from apex_compat._legacy.notices import Notices
 
-__all__ = ["Options", "Session", "export", "inherit", "start", "stop"]
+__all__ = ["Options", "Session", "export", "impose", "inherit", "start", "stop"]
 
 #: Holds the options, and tells startup/sitecustomize.py that a parent process wants them applied.
 _VARIABLE = "APEX_COMPAT_INHERITED"
@@ -40,6 +40,15 @@ class Options(NamedTuple):
         if not isinstance(report, bool):
             report = exit_report.checked_path(report)
         return cls(restore, trust_checkpoints, bf16, report)
+
+    def joined_with(self, other: "Options") -> "Options":
+        """Each option that either one has moved from its default."""
+        return Options(
+            self.restore and other.restore,
+            self.trust_checkpoints or other.trust_checkpoints,
+            self.bf16 or other.bf16,
+            other.report or self.report,
+        )
 
 
 class Session:
@@ -95,13 +104,34 @@ class Session:
 
 
 _current: Session | None = None
+#: What the command line or a parent process asked for. `install` adds to it.
+_imposed: tuple[Options, str | None] | None = None
 
 
-def start(options: Options, shared_folder: str | None = None) -> Session:
-    """Install with ``options``, in place of any earlier installation."""
+def impose(options: Options, shared_folder: str | None = None) -> Session:
+    """Install for the whole life of this process."""
+    global _imposed
+    _imposed = options, shared_folder
+    return _switch_to(Session(*_imposed))
+
+
+def start(options: Options) -> Session:
+    """Install with ``options``, in place of any earlier call."""
+    if _imposed:
+        return _switch_to(Session(options.joined_with(_imposed[0]), _imposed[1]))
+    return _switch_to(Session(options, None))
+
+
+def stop() -> None:
+    """Go back to how things were before `start`."""
+    _close()
+    if _imposed:
+        _switch_to(Session(*_imposed))
+
+
+def _switch_to(session: Session) -> Session:
     global _current
-    stop()
-    session = Session(options, shared_folder)
+    _close()
     try:
         session.apply()
     except BaseException:
@@ -111,7 +141,7 @@ def start(options: Options, shared_folder: str | None = None) -> Session:
     return session
 
 
-def stop() -> None:
+def _close() -> None:
     global _current
     if _current:
         session, _current = _current, None
@@ -131,7 +161,7 @@ def export(hooks: Hooks, options: Options, shared_folder: str | None) -> None:
 def inherit() -> None:
     """Install as the parent process did."""
     options, shared_folder = json.loads(os.environ[_VARIABLE])
-    start(Options(*options), shared_folder)
+    impose(Options(*options), shared_folder)
 
 
 def _unused_folder() -> str:

@@ -114,7 +114,7 @@ def _is_command(target: str) -> bool:
 def _begin(argv: list[str], first_on_path: str | None, options: session.Options) -> session.Session:
     sys.argv[:] = argv
     # Our own modules load first, before the user's folder can hide a part of the standard library.
-    started = session.start(options)
+    started = session.impose(options)
     script.replace_first_on_path(first_on_path)
     return started
 

@@ -11,7 +11,7 @@ _REPOSITORY = r"(?i:github\.com[/:]nvidia/apex)(?![\w-]|/(?:issues|blob|tree|pul
 _INSTALL = re.compile(rf"{_REPOSITORY}|\binstall\b.*[ \t](?:nvidia-)?apex(?![\w./-])")
 _REQUIREMENT = re.compile(
     rf"{_REPOSITORY}|egg=apex\b(?!-)|"
-    r"(?m:(?:^[ \t-]*(?:[\w-]+::)?|[\[,][ \t]*(?=['\"]))['\"]?(?i:(?:nvidia[-_])?apex))"
+    r"(?:(?:(?<![^\r\n])[ \t-]*(?:[\w-]+::)?|[\[,][ \t]*(?=['\"]))['\"]?(?i:(?:nvidia[-_])?apex))"
     r"(?=[ \t]*(?:[=<>~!@;,#'\"\[\r\n]|\Z))"
 )
 _TH_HEADER = re.compile(r"#[ \t]*include[ \t]*[<\"]THC?/THC?(?:General|Blas|Tensor)?\.h")

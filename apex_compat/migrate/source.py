@@ -18,6 +18,7 @@ ASYNC_STAND_IN = "_sync"
 
 _ASYNC_ARGUMENT = re.compile(r"async(?<!\wasync)(?=\s*=[^=])")
 _COMMA = re.compile(r"(?:[\s\\)]|#[^\r\n]*[\r\n])*(,(?:[ \t]+(?![ \t#]))?)")
+_REST_IS_EMPTY = re.compile(r",?[ \t]*[\r\n]")
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
@@ -77,24 +78,28 @@ class Source:
         Line ends and comments between the items stay, so that no line moves.
         """
         last_kept = max(index for index, item in enumerate(items) if item not in unwanted)
+        has_final_comma = self.text[self.end(items[-1]) :].lstrip(" \t").startswith(",")
         edits = []
         for index, item in enumerate(items):
-            if item not in unwanted:
-                continue
-            start, end = self.start(item), self.end(item)
-            if index < last_kept:
-                comma = _COMMA.match(self.text, end)
-                assert comma, "an item follows"
-            else:
-                comma = _COMMA.match(self.text, self.end(items[index - 1]))
-                assert comma, "an item precedes"
-            line_ends = "".join(_LINE_END.findall(self.text, start, end))
-            edits += [Edit(start, end, line_ends), Edit(comma.start(1), comma.end(1), "")]
+            if item in unwanted:
+                comma_follows = index < last_kept or has_final_comma
+                comma = _COMMA.match(self.text, self.end(items[index - (not comma_follows)]))
+                assert comma, "items are separated by commas"
+                start, end = self.start(item), self.end(item)
+                indent = self._indent(item)
+                if not indent.strip() and _REST_IS_EMPTY.match(self.text, end):
+                    start -= len(indent)
+                line_ends = "".join(_LINE_END.findall(self.text, start, end))
+                edits += [Edit(start, end, line_ends), Edit(*comma.span(1), "")]
         return edits
+
+    def _indent(self, node: Any) -> str:
+        """All that precedes a node on its line."""
+        return self.text[self._line_starts[node.lineno - 1] : self.start(node)]
 
     def separator(self, statement: ast.stmt) -> str:
         """What goes between ``statement`` and a new statement beside it."""
-        indent = self.text[self._line_starts[statement.lineno - 1] : self.start(statement)]
+        indent = self._indent(statement)
         if indent.strip() or self.text.endswith(
             ("\\\n", "\\\r\n", "\\\r"), 0, self._line_starts[statement.lineno - 1]
         ):

@@ -148,6 +148,20 @@ def test_another_sitecustomize_still_runs_in_children(python, write, tmp_path):
     assert result.stdout == "True\n"
 
 
+def test_a_scripts_own_install_neither_drops_our_options_nor_undoes_them(python, write):
+    write(
+        "a.py",
+        """
+        import os, apex_compat
+        with apex_compat.install():
+            print(os.environ["APEX_COMPAT_BF16"])
+        import apex
+        print(apex.__name__)
+        """,
+    )
+    assert python(*RUN, "--bf16", "a.py").stdout == "1\napex_compat\n"
+
+
 def test_no_restore_keeps_only_the_alias(python, write):
     write("a.py", "import apex, collections; print(hasattr(collections, 'Mapping')); import b")
     write("b.py", "if False: x.cuda(async=True)")

@@ -32,6 +32,12 @@ def test_a_stale_build_of_the_original_is_shadowed(write, load, capsys):
     assert "shadowing" in capsys.readouterr().err
 
 
+def test_upstreams_depthwise_package_is_shadowed(write, load):
+    write("depthwise_conv3d/__init__.py", "from .layer import DepthwiseConv3d")
+    write("depthwise_conv3d/layer.py", "import DWCONV_CUDA\nclass DepthwiseConv3d: pass")
+    assert load("depthwise_conv3d").__name__ == "apex_compat.ops.depthwise"
+
+
 def test_a_copy_of_dcn_v2_is_replaced_unless_the_user_has_added_to_it(write, load):
     write("dcn_v2.py", "import _ext\nclass DCNv2: pass")
     assert importlib.util.find_spec("dcn_v2").origin == load("apex_compat.ops.dcn_v2").__file__
@@ -66,3 +72,5 @@ def test_an_unrelated_module_in_a_package_keeps_its_error(write, load):
     write("ctr/dcn_v2.py", "import missing_dependency\nclass DeepCrossNetwork: pass")
     with pytest.raises(ImportError, match="missing_dependency"):
         load("ctr.dcn_v2")
+    with pytest.raises(ModuleNotFoundError, match="dcn_v2_func"):
+        load("dcn_v2_func")

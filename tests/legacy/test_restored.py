@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import apex_compat
-from apex_compat._catalog.removed import REMOVED
+from apex_compat._catalog.removed import REMOVED, REMOVED_MODULES
 from apex_compat.migrate.files import migrate_file
 
 OLD_MODULE = """
@@ -95,8 +95,8 @@ def test_an_installed_package_gets_the_names_but_is_not_rewritten(
 
 @pytest.mark.parametrize("module", sorted({name.rpartition(".")[0] for name in REMOVED}))
 def test_every_name_resolves_and_one_that_exists_is_untouched(module):
-    pytest.importorskip(module.removesuffix("._six"))
-    existing = dict(vars(sys.modules[module])) if module != "torch._six" else {}
+    pytest.importorskip(module.partition(".")[0])
+    existing = {} if module in REMOVED_MODULES else dict(vars(importlib.import_module(module)))
     with apex_compat.install():
         for name in REMOVED:
             parent, _, attribute = name.rpartition(".")
@@ -104,6 +104,12 @@ def test_every_name_resolves_and_one_that_exists_is_untouched(module):
                 value = getattr(importlib.import_module(module), attribute)
                 assert module == "torch" or value is existing.get(attribute, value)
         assert not hasattr(importlib.import_module(module), "never_existed")
+
+
+def test_a_function_that_torch_still_has_is_not_replaced(monkeypatch):
+    monkeypatch.setattr(torch, "qr", torch.linalg.qr, raising=False)
+    with apex_compat.install():
+        assert torch.qr is torch.linalg.qr
 
 
 def test_getargspec_has_its_four_fields(installed):

@@ -129,6 +129,7 @@ def test_a_shell_script_gets_our_launcher_but_its_comments_do_not(save):
     ("name", "text", "lines"),
     [
         ("requirements.txt", "apex==0.1\n# apex\napex_compat\napexpy\nNVIDIA-apex", [1, 5]),
+        ("requirements-mac.txt", "six\rapex\r", [2]),
         ("requirements/gpu.txt", "six\r\ngit+https://github.com/NVIDIA/apex.git#egg=apex", [2]),
         ("environment.yml", "name: apex\ndependencies:\n  - conda-forge::nvidia-apex=0.1", [3]),
         ("pyproject.toml", 'dependencies = ["six", "apex>=0.1"]', [1]),

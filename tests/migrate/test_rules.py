@@ -101,6 +101,19 @@ REWRITTEN = [
     ("c[:k].view(-1).float().sum(0)", "c[:k].reshape(-1).float().sum(0)"),
     ("t = c[:, 1:]\nt.view(-1)", "t = c[:, 1:]\nt.reshape(-1)"),
     ("n = c[:k].view(-1).sum(0)\nn.mul_(2)", "n = c[:k].reshape(-1).sum(0)\nn.mul_(2)"),
+    ("import yaml\nyaml.load(open(f))", "import yaml\nyaml.full_load(open(f))"),
+    (
+        "from collections import (\n  deque,\n  Set,\n)",
+        "from collections import (\n  deque,\n\n)\nfrom collections.abc import Set",
+    ),
+    (
+        "from torchvision.models.utils import load_state_dict_from_url",
+        "from torch.hub import load_state_dict_from_url",
+    ),
+    (
+        TORCH + "class S(torch.utils.data.Sampler):\n  def f(s, d): super(S, s).__init__(d)",
+        TORCH + "class S(torch.utils.data.Sampler):\n  def f(s, d): super(S, s).__init__()",
+    ),
     ("x = iter(loader).next()", "x = next(iter(loader))"),
     ("it = iter(loader)\nx = it.next()", "it = iter(loader)\nx = next(it)"),
     (
@@ -122,7 +135,7 @@ LEFT_ALONE = [
     "import apexpy, my.apex\nfrom . import apex\nfrom .apex import amp\nfrom apex_x import y",
     "from apex_compat import amp\namp.report(), amp._amp_state.loss_scalers, amp.__dict__",
     "import _ext\n_ext.nms(boxes)",
-    "from .dcn_v2 import DCN_sep",
+    "from .dcn_v2 import DCN_sep\nfrom dcn_v2 import DCN_sep",
     NP + "np.float32, np.bool, x.float(), other.float",
     NP + "np.float = float",
     NP + "def f(np):\n  return np.float",
@@ -137,6 +150,9 @@ LEFT_ALONE = [
     "flat = x[:k].view(-1)\nflat += 1",
     "prefetcher = Prefetcher(loader)\nprefetcher.next()",
     "p.add_argument('--local_rank')\np.add_argument('--local-rank')",
+    "import yaml\nyaml.load(f, yaml.SafeLoader), yaml.load(*arguments)",
+    "from ruamel.yaml import YAML\nyaml = YAML()\nyaml.load(f)",
+    TORCH + "class S(torch.utils.data.RandomSampler):\n  def f(s, d): super().__init__(d)",
     "MyStepLR(o, verbose=True)",
     TORCH + "torch.load(f, weights_only=True), json.load(f), torch.jit.load(f)",
     "from apex_compat import amp\namp.initialize(m, opt_level='O1')\n"

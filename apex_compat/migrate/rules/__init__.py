@@ -10,10 +10,12 @@ from apex_compat.migrate.rules.local_rank import local_rank
 from apex_compat.migrate.rules.module_strings import module_strings
 from apex_compat.migrate.rules.removed_imports import removed_imports
 from apex_compat.migrate.rules.removed_names import removed_names
+from apex_compat.migrate.rules.sampler_init import sampler_init
 from apex_compat.migrate.rules.scheduler_verbose import scheduler_verbose
 from apex_compat.migrate.rules.sliced_view import sliced_view
 from apex_compat.migrate.rules.torch_load import torch_load
 from apex_compat.migrate.rules.unsupported_names import unsupported_names
+from apex_compat.migrate.rules.yaml_load import yaml_load
 
 __all__ = ["IMPORT_RULES", "RULES"]
 
@@ -28,6 +30,8 @@ RULES = (
     byte_masks,
     sliced_view,
     scheduler_verbose,
+    sampler_init,
+    yaml_load,
     iterator_next,
     local_rank,
     clipping,

@@ -26,7 +26,7 @@ def extension_imports(source: Source, node: ast.Import | ast.ImportFrom) -> Resu
     elif node.module == "torch.utils.ffi":
         message = "torch.utils.ffi was removed: port this extension to torch.utils.cpp_extension"
         yield Finding(source.start(node), message + _hint(source))
-    elif ours := _bare(source, node.module or "", node.level) or _vendored(source, node):
+    elif ours := _replacement(source, node):
         module = _FROM.match(source.text, source.start(node))
         assert module, "every `from` statement has this form"
         space = "" if source.text[module.start(1) - 1].isspace() else " "
@@ -37,9 +37,18 @@ def _hint(source: Source) -> str:
     return ". For DCNv2, use apex_compat.ops.dcn_v2" if "dcn_v2" in source.text else ""
 
 
-def _bare(source: Source, name: str, level: int = 0) -> str | None:
+def _replacement(source: Source, node: ast.ImportFrom) -> str | None:
+    extension = None if node.level else EXTENSIONS.get(node.module or "")
+    if not extension:
+        return _vendored(source, node)
+    # A name that the original lacks means a fork, which ours cannot stand in for.
+    forked = extension.defines and any(a.name not in (*extension.defines, "*") for a in node.names)
+    return None if forked else _bare(source, node.module or "")
+
+
+def _bare(source: Source, name: str) -> str | None:
     # Many projects call their own extension `_ext`, and it may not have been built yet.
-    if level or (name == "_ext" and not re.search(r"dcn_v2_(\w+_)?(for|back)ward", source.text)):
+    if name == "_ext" and not re.search(r"dcn_v2_(\w+_)?(for|back)ward", source.text):
         return None
     return our_extension(source.path, name) if name in EXTENSIONS else None
 
