@@ -133,13 +133,16 @@ def _unscale(r: Any, grad: Tensor, old: Tensor | None) -> dict[str, Tensor]:
 
 
 def _fingerprint(r: Any, value: Tensor) -> dict[str, Any]:
-    """The 32-bit arithmetic of the kernel, in int64 because torch has no unsigned shifts."""
-    low = 2**32 - 1
-    bits = in_memory_order(value).float().view(torch.int32).long()
-    x = (bits ^ torch.arange(len(bits), device=bits.device) * 0x61C88647) & low
-    x = (x ^ x >> 16) * 0x21F0AAAD & low
-    x = (x ^ x >> 15) * 0x735A2D97 & low
-    return {"terms": [x ^ x >> 15]}
+    bits = in_memory_order(value).float().view(torch.int32)
+    x = torch.arange(len(bits), dtype=torch.int32, device=bits.device).mul_(0x61C88647)
+    x = _xor_shift(x.bitwise_xor_(bits), 16).mul_(0x21F0AAAD)
+    x = _xor_shift(x, 15).mul_(0x735A2D97)
+    return {"terms": [_xor_shift(x, 15)]}
+
+
+def _xor_shift(x: Tensor, places: int) -> Tensor:
+    """``x ^= x >> places`` as for unsigned integers, which torch cannot shift."""
+    return x.bitwise_xor_((x >> places).bitwise_and_(2 ** (32 - places) - 1))
 
 
 def _adopt_edits(r: Any, weight: Tensor, master: Tensor) -> dict[str, Tensor]:

@@ -91,7 +91,7 @@ class FusedNovoGrad(FusedOptimizer):
         norms = dict(zip(fresh.owners, start.zero_() if group["init_zero"] else start, strict=True))
         tracked = _by_width([p for p in group["params"] if self.state.get(p) and p not in norms])
         for params, known in zip(tracked, group.get("exp_avg_sq", ([], [])), strict=True):
-            norms.update(zip(params, known, strict=True))
+            norms.update(zip(params, known, strict=True) if params else ())
         _store(group, norms)
 
     def _launch(self, batch: Batch, norms: Tensor) -> None:

@@ -74,7 +74,7 @@ def _real_and_strided(tensor: torch.Tensor) -> torch.Tensor:
 
 def _fold(terms: torch.Tensor, fold: Fold) -> torch.Tensor:
     if fold is Fold.WRAPPING_SUM:
-        return ((terms.sum() + 2**31) % 2**32 - 2**31).int()
+        return terms.sum(dtype=torch.int32)
     return terms.max() if fold is Fold.MAX else terms.sum()
 
 
