@@ -72,7 +72,7 @@ def step_overhead(folder: Path, device: torch.device) -> str:
     def seconds(installed: bool) -> float:
         apex_compat.install() if installed else apex_compat.uninstall()
         contender = restored if installed else plain
-        return interleave(contender, device, rounds=1, calls=20).seconds("step")
+        return interleave(contender, device, rounds=1, calls=20, warmup=20).seconds("step")
 
     orders = [(True, False), (False, True)] * 100
     rounds = [{installed: seconds(installed) for installed in order} for order in orders]
