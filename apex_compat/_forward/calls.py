@@ -48,10 +48,17 @@ def outermost(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwa
 
 def nested(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs) -> Any:
     """A call from another module, of a kind that has not been seen to be plain."""
-    region, now = thread.region, state.CastState.current()
-    wrapper.record.nested_in = now._replace(record=wrapper.record, region=region.but(watched=False))
+    record, region, now = wrapper.record, thread.region, state.CastState.current()
     special = wrapper.root or wrapper.keep_fp32 or wrapper.layer is Layer.RECURRENT
     wrapper.plain_in = None if special or boundary.opens_region(wrapper, region) else region
+    in_island = region.dtype is not None and not region.paused and not now.autocast.enabled
+    if not _torch_private.in_backward():
+        record.nested_in = now._replace(region=region.but(watched=False))
+        record.called_in_island |= in_island
+    elif in_island and region.dtype is not None and not record.called_in_island:
+        # The island is the recomputing library's. revlib, for one, turns CUDA's autocast off.
+        with state.entered(state.casting(region.device_type, region.dtype)):
+            return _at_boundary(wrapper, thread, wrapper.module.training, args, kwargs)
     return _at_boundary(wrapper, thread, wrapper.module.training, args, kwargs)
 
 

@@ -21,6 +21,7 @@ Forward = Callable[..., Any]
 SHARE_FROM_USE = 4
 #: Query, key and value at most. What follows them is a mask, which may be fp32 on purpose.
 _OPERANDS = 3
+_PASSIVE = frozenset(f"torch.nn.modules.{name}" for name in ("activation", "dropout", "flatten"))
 _MIXABLE = (torch.float32, *HALF_DTYPES)
 
 
@@ -42,6 +43,11 @@ def classify(module: nn.Module, hidden: bool) -> Layer | None:
     if isinstance(module, _torch_private.BatchNorm) and _weight_dtype(module) == torch.float32:
         return None  # takes any input
     return Layer.PLAIN if built_in or hidden else None
+
+
+def is_passive(module: nn.Module) -> bool:
+    """Whether it is one of torch's activations or the like, which take any dtype."""
+    return type(module).__module__ in _PASSIVE and not any(True for _ in module.parameters())
 
 
 def call_with_weights(

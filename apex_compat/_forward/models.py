@@ -42,7 +42,8 @@ def prepare(model: nn.Module, policy: Policy, roots: Sequence[nn.Module] = ()) -
     for item in found:
         wrapper = _wrap(item, policy, root=any(item.module is m for m in (model, *roots)))
         if wrapper is not None:
-            wrapper.keep_fp32 = id(item.module) in islands
+            if id(item.module) in islands:
+                wrapper.make_island()
             records.append(wrapper.record)
     process.models.append(records)
     if not _patches.applied(_adopt_child):
@@ -58,8 +59,8 @@ def _adopt_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if wrapper is not None and wrapper.module is parent and wrapper_of(child) is None:
         for path, module in child.named_modules(prefix=f"{wrapper.record.name}.{name}"):
             added = _wrap(Found(path, module, hidden=True), wrapper.policy, root=False)
-            if added is not None:
-                added.keep_fp32 = wrapper.keep_fp32 or _is_marked(module)
+            if added is not None and (wrapper.keep_fp32 or _is_marked(module)):
+                added.make_island()
 
 
 def unwrap(model: nn.Module) -> None:

@@ -32,6 +32,7 @@ class Record:
         output_dtypes: the floating types it returned while watched.
         nested_in: the state in which other modules call it.
         called_directly: whether it has been the outermost call of a forward pass.
+        called_in_island: whether a forward pass has called it with autocast turned off.
         last_pass, uses: the latest outermost call that used it, and how often.
     """
 
@@ -43,6 +44,7 @@ class Record:
     output_dtypes: set[torch.dtype] = field(default_factory=set)
     nested_in: CastState | None = None
     called_directly: bool = False
+    called_in_island: bool = False
     last_pass: int = 0
     uses: int = 0
 

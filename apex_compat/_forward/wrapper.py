@@ -11,12 +11,12 @@ import dataclasses
 import inspect
 from typing import Any
 
-from torch import nn
+from torch import is_autocast_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
 from apex_compat import _torch_private
 from apex_compat._forward import calls, op_policy, refusals, replay, traced
-from apex_compat._forward.layers import Layer
+from apex_compat._forward.layers import Layer, is_passive
 from apex_compat._forward.records import Record, process
 from apex_compat._forward.state import Region, local
 from apex_compat._forward.statistics import StatisticsGuard
@@ -82,16 +82,17 @@ class CastForward:
             region = thread.region
             if region is not self.plain_in or module.training not in record.settled:
                 return calls.nested(self, thread, args, kwargs)
-            if self.layer is not None:
-                if region.dtype is None:
-                    weight = own_parameters(module).get("weight")
-                    given = getattr(args[0], "dtype", None) if len(args) == 1 else None
-                    if weight is None or given is not weight.dtype:
-                        return calls.layer(self, thread, args, kwargs)
-                elif record.last_pass == thread.forward_pass:
+            if region.dtype is not None:
+                if not is_autocast_enabled(region.device_type):
+                    return calls.nested(self, thread, args, kwargs)
+                if record.last_pass == thread.forward_pass:
                     return calls.layer(self, thread, args, kwargs)
-                else:
-                    record.last_pass, record.uses = thread.forward_pass, 1
+                record.last_pass, record.uses = thread.forward_pass, 1
+            elif self.layer is not None:
+                weight = own_parameters(module).get("weight")
+                given = getattr(args[0], "dtype", None) if len(args) == 1 else None
+                if weight is None or given is not weight.dtype:
+                    return calls.layer(self, thread, args, kwargs)
             if self.inner is None:
                 return type(module).forward(module, *args, **kwargs)
             return self.inner(*args, **kwargs)
@@ -112,8 +113,11 @@ class CastForward:
         return self.inner or type(self.module).forward.__get__(self.module)
 
     def attach(self) -> None:
-        methods = (self, self.replicate, self.plain_copy)
-        vars(self.module).update(zip(_ATTACHED, methods, strict=True))
+        """A passive module's calls stay direct, and so cost nothing, until it becomes an island."""
+        methods = dict(zip(_ATTACHED, (self, self.replicate, self.plain_copy), strict=True))
+        if is_passive(self.module) and not (self.root or self.keep_fp32):
+            del methods["forward"]
+        vars(self.module).update(methods)
 
     def detach(self) -> None:
         process.wrappers.discard(self)
@@ -125,6 +129,7 @@ class CastForward:
 
     def make_island(self) -> None:
         self.keep_fp32, self.plain_in = True, None
+        vars(self.module).setdefault("forward", self)
 
     def _remove_from(self, module: nn.Module) -> None:
         for name in _ATTACHED:

@@ -1,6 +1,5 @@
 """Recomputation must give the gradients of the same model without it."""
 
-import copy
 import functools
 
 import pytest
@@ -190,10 +189,46 @@ def test_a_module_recomputed_from_a_tensor_hook_keeps_its_state():
     assert model.seen == [torch.float16, torch.float32]
 
 
+def test_a_library_that_turns_autocast_off_to_recompute_is_overruled():
+    """revlib does this to CUDA's autocast, which no test on a CPU would notice."""
+
+    class Careless(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.seen = nn.Linear(4, 4), []
+
+        def unpack(self, saved):
+            with torch.autocast("cpu", enabled=False):
+                self.seen.append(self.layer(batch()).dtype)
+            return saved
+
+        def forward(self, x):
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: t, self.unpack):
+                return self.layer(x)
+
+    model = wrap(Careless(), "O1")
+    for _ in range(3):
+        model(batch()).sum().backward()
+    assert model.seen == [torch.float16] * 3
+
+
+@LEVELS
+@pytest.mark.parametrize("mode", ["checkpoint", "autograd_graph", "autograd_function"])
+def test_revlib(level, mode, device):
+    revlib = pytest.importorskip("revlib")
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Conv2d(2, 2, 3, padding=1), nn.Tanh()) for _ in range(4)]
+    body = revlib.ReversibleSequential(*blocks, memory_mode=revlib.MemoryModes[mode])
+    model = nn.Sequential(nn.Conv2d(1, 4, 1), body, nn.Conv2d(4, 1, 1)).to(device)
+    x = batch(device)[None, None]
+    compare_with_fp32(model, lambda m: m(x).square().mean(), level, blocks[1][0])
+
+
 def compare_with_fp32(model, loss_of, level, probe):
     """Also checks that ``probe`` ran twice in fp16: in forward, and again in backward."""
-    reference = copy.deepcopy(model)
-    loss_of(reference).backward()
+    loss_of(model).backward()
+    expected = flat_grads(model.parameters())
+    model.zero_grad()
     model, optimizer = start(model, level)
     seen = []
     probe.register_forward_hook(lambda _m, _i, out: seen.append(out.dtype))
@@ -201,7 +236,7 @@ def compare_with_fp32(model, loss_of, level, probe):
     assert len(seen) >= 2
     assert set(seen) == {torch.float16}
     got = flat_grads(amp.master_params(optimizer))
-    assert relative_error(got, flat_grads(reference.parameters())) < 1e-2
+    assert relative_error(got, expected) < 1e-2
 
 
 @LEVELS
