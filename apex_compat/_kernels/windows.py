@@ -1,5 +1,6 @@
 """The geometry, dtypes and memory formats that the convolutions share."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+VARIANTS = [(dtype,) for dtype in DTYPES]
 
 
 class Window(NamedTuple):
@@ -64,3 +66,19 @@ def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     if tensor.dtype is dtype:
         return tensor.contiguous()
     return tensor.to(dtype, memory_format=torch.contiguous_format)
+
+
+def blocks_for(count: int, per_block: int) -> int:
+    return -(-count // per_block)
+
+
+def lanes_for(count: int, most: int) -> int:
+    """The smallest power of two that covers ``count``, or ``most``."""
+    return min(1 << (count - 1).bit_length(), most)
+
+
+def exact_values(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Irregular eighths from -1 to 1, for checking kernels. Neither 16 bits nor TF32 round them."""
+    generator = torch.Generator().manual_seed(math.prod(shape))
+    eighths = torch.randint(-8, 9, tuple(shape), generator=generator, device="cpu")
+    return eighths.to(device, dtype) / 8

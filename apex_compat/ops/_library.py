@@ -1,4 +1,4 @@
-"""Makes a convolution a torch operator, with its backward, autocast rule and fake implementation."""
+"""Makes a convolution a torch operator, with a backward, an autocast rule and a fake form."""
 
 import contextlib
 import functools

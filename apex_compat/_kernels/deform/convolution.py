@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..windows import Window, stored_as, wide
+from ..windows import Window, blocks_for, stored_as, wide
 from .definition import Samples, as_matrix, as_rows
 from .launch import DIFFERENTIATE, SAMPLE, SCATTER, column_dtype
 
@@ -96,8 +96,8 @@ def _parts(samples: Samples, dtype: torch.dtype) -> Iterator[tuple[slice, Sample
         return
     width = groups * taps * samples.image.size(4)
     budget = COLUMN_BYTES["cpu" if samples.image.is_cpu else "gpu"]
-    count = -(-total // max(1, budget // (width * dtype.itemsize)))
-    length = -(-total // count)
+    count = blocks_for(total, max(1, budget // (width * dtype.itemsize)))
+    length = blocks_for(total, count)
     if length > 64:
         length += -length % 8  # tensor cores want 16-byte aligned operands
     buffer = samples.image.new_empty((min(length, total), width), dtype=dtype)

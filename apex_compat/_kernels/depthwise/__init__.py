@@ -2,5 +2,6 @@
 
 from .convolution import backward, forward
 from .definition import convolve
+from .launch import FAMILY
 
-__all__ = ["backward", "convolve", "forward"]
+__all__ = ["FAMILY", "backward", "convolve", "forward"]

@@ -1,0 +1,209 @@
+// Deformable sampling. A team of neighbouring threads shares a sample and splits its channels, so
+// that it reads each corner, and writes its row of the columns, in one coalesced access. The
+// columns have the image's type, for the tensor cores.
+#include "common/deform.h"
+#include "cuda/block.cuh"
+
+constexpr int kThreads = 256;
+
+// kCount channels in one access: 16 bytes, or a single element.
+template <class T, int kCount>
+struct Pack {
+  T values[kCount];
+
+  static INLINE Pack read(const T* from) {
+    if constexpr (kCount == 1) return {{*from}};
+    else return bit_cast<Pack>(*reinterpret_cast<const uint4*>(from));
+  }
+
+  INLINE void write(T* to) const {
+    if constexpr (kCount == 1) *to = values[0];
+    else *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(*this);
+  }
+
+  INLINE Wide<T> operator[](int i) const { return widen(values[i]); }
+};
+
+template <class T> constexpr int kPacked = 16 / sizeof(T);
+
+template <class T>
+INLINE bool can_pack(const Samples& s, const void* columns) {
+  const Index addresses = reinterpret_cast<Index>(s.image) | reinterpret_cast<Index>(columns);
+  return s.channels % kPacked<T> == 0 && addresses % 16 == 0;
+}
+
+// Which team of the grid this thread is in, and its place there.
+struct Member {
+  Index team;
+  int lane, size;
+
+  INLINE explicit Member(unsigned size)
+      : team(Index(blockIdx.x) * (kThreads / size) + threadIdx.x / size),
+        lane(threadIdx.x & (size - 1)),
+        size(size) {}
+};
+
+INLINE int count_of(const Samples& s) { return s.pixels * s.groups * s.taps(); }
+
+template <class W>
+INLINE Cell<W> cell_of(const Samples& s, unsigned sample) {
+  const unsigned taps = s.taps(), groups = s.groups, width = s.kernel[1];
+  const unsigned tap = sample % taps, group = sample / taps % groups;
+  return {s, anchor_of(s, sample / taps / groups), int(group), int(tap / width), int(tap % width), sample};
+}
+
+// Writes this thread's share of a sample's columns. With kSums, first adds the products of what
+// they held with each corner to `sums`.
+template <class T, int kCount, bool kSums>
+INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row, Wide<T> (&sums)[4]) {
+  using Channels = Pack<T, kCount>;
+  const T* image = static_cast<const T*>(s.image);
+  for (int c = me.lane * kCount; c < s.channels; c += me.size * kCount) {
+    Channels corners[4], result;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      corners[i] = cell.inside[i] ? Channels::read(image + cell.at[i] + c) : Channels{};
+    const Channels grad = kSums ? Channels::read(row + c) : Channels{};
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      Wide<T> value = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        value = multiply_add(corners[i][k], cell.weight(i), value);
+        if (kSums) sums[i] = multiply_add(corners[i][k], grad[k], sums[i]);
+      }
+      result.values[k] = narrow<T>(value);
+    }
+    result.write(row + c);
+  }
+}
+
+template <class T, bool kSums>
+INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, void* columns, Wide<T> (&sums)[4]) {
+  T* row = static_cast<T*>(columns) + me.team * s.channels;
+  if (can_pack<T>(s, columns)) blend<T, kPacked<T>, kSums>(s, cell, me, row, sums);
+  else blend<T, 1, kSums>(s, cell, me, row, sums);
+}
+
+template <class T>
+INLINE void deform_sample(const SampleArgs& a) {
+  const Member me(a.team);
+  if (me.team >= count_of(a.samples)) return;
+  Wide<T> unused[4] = {};
+  blend<T, false>(a.samples, cell_of<Wide<T>>(a.samples, me.team), me, a.columns, unused);
+}
+
+// The sums over channels go through shuffles, so this needs no atomics and is deterministic.
+template <class T>
+INLINE void deform_differentiate(const DifferentiateArgs& a) {
+  using W = Wide<T>;
+  const Member me(a.team);
+  // Spare threads stay, because a shuffle takes the whole warp.
+  const bool active = me.team < count_of(a.samples);
+  const Cell<W> cell = cell_of<W>(a.samples, active ? me.team : 0);
+  W sums[4] = {};
+  if (active) blend<T, true>(a.samples, cell, me, a.columns, sums);
+  Slopes<W> slopes = slopes_of(cell, sums);
+  for (int distance = me.size / 2; distance > 0; distance /= 2) {
+    slopes.value += __shfl_xor_sync(kAllLanes, slopes.value, distance);
+    slopes.down += __shfl_xor_sync(kAllLanes, slopes.down, distance);
+    slopes.right += __shfl_xor_sync(kAllLanes, slopes.right, distance);
+  }
+  if (active && me.lane == 0) write_gradients(a, me.team, cell.mask, slopes);
+}
+
+// The input's gradient by atomics. L2 resolves them a 32-byte sector at a time, so neighbouring
+// threads take neighbouring channels here, and no packs.
+template <class T>
+INLINE void deform_scatter(const ScatterArgs& a) {
+  using W = Wide<T>;
+  const Member me(a.team);
+  if (me.team >= count_of(a.samples)) return;
+  const Cell<W> cell = cell_of<W>(a.samples, me.team);
+  if (!cell.touches_image()) return;
+  const T* row = static_cast<const T*>(a.columns) + me.team * a.samples.channels;
+  W* d_image = static_cast<W*>(a.d_image);
+#pragma unroll 4
+  for (int c = me.lane; c < a.samples.channels; c += me.size) {
+    const W grad = widen(row[c]);
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      if (cell.inside[i]) atomicAdd(d_image + cell.at[i] + c, grad * cell.weight(i));
+  }
+}
+
+// The input's gradient in a fixed order: each sample gets the key of its cell, torch sorts them,
+// and each pixel sums the samples of the four cells around it. A plane is one group of one image,
+// counted from the run's first image. Its cells start at (-1, -1).
+INLINE Index key_of(const Samples& s, Index plane, int y, int x) {
+  return (plane * (s.size[0] + 1) + y + 1) * (s.size[1] + 1) + x + 1;
+}
+
+struct KeyArgs {
+  Samples samples;
+  Index* keys;  // -1 for a sample that touches no pixel
+};
+
+template <class W>
+INLINE void deform_keys(const KeyArgs& a) {
+  const Samples& s = a.samples;
+  const Member me(1);
+  if (me.team >= count_of(s)) return;
+  const unsigned sample = me.team, pair = sample / s.taps();
+  const Cell<W> cell = cell_of<W>(s, sample);
+  const Index image = anchor_of(s, pair / s.groups).image - anchor_of(s, 0).image;
+  const Index plane = image * s.groups + pair % s.groups;
+  a.keys[sample] = cell.touches_image() ? key_of(s, plane, cell.y, cell.x) : -1;
+}
+
+struct GatherArgs {
+  Samples samples;
+  const void* columns;
+  void* d_image;       // from the run's first image on
+  const Index* order;  // the samples, sorted by key
+  const int* starts;   // where each key starts in `order`
+  int images, team;
+};
+
+template <class T, int kCount>
+INLINE void gather(const GatherArgs& a, Member me, Index key) {
+  using W = Wide<T>;
+  const Samples& s = a.samples;
+  const W* offset = static_cast<const W*>(s.offset);
+  for (int c = me.lane * kCount; c < s.channels; c += me.size * kCount) {
+    W sums[kCount] = {};
+    bool any = false;
+#pragma unroll
+    for (int corner = 0; corner < 4; ++corner) {
+      const int* start = a.starts + key - corner / 2 * (s.size[1] + 1) - corner % 2;
+      for (int i = start[0], end = start[1]; i < end; ++i) {
+        const Index sample = a.order[i];
+        const Step<W> down(offset[2 * sample]), right(offset[2 * sample + 1]);
+        const W mask = static_cast<const W*>(s.mask)[sample];
+        const W weight = corner_weight(corner, down.fraction, right.fraction) * mask;
+        const T* row = static_cast<const T*>(a.columns) + sample * s.channels;
+        const auto grad = Pack<T, kCount>::read(row + c);
+#pragma unroll
+        for (int k = 0; k < kCount; ++k) sums[k] = multiply_add(grad[k], weight, sums[k]);
+        any = true;
+      }
+    }
+    if (!any) return;
+    W* to = static_cast<W*>(a.d_image) + me.team * s.channels + c;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) to[k] += sums[k];
+  }
+}
+
+// One team for each group of each pixel.
+template <class T>
+INLINE void deform_gather(const GatherArgs& a) {
+  const Samples& s = a.samples;
+  const Member me(a.team);
+  const Index pixel = me.team / s.groups, row = pixel / s.size[1], image = row / s.size[0];
+  if (image >= a.images) return;
+  const Index plane = image * s.groups + me.team % s.groups;
+  const Index key = key_of(s, plane, row % s.size[0], pixel % s.size[1]);
+  if (can_pack<T>(s, a.columns)) gather<T, kPacked<T>>(a, me, key);
+  else gather<T, 1>(a, me, key);
+}
