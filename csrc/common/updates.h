@@ -30,7 +30,7 @@ struct Moments {
 };
 
 // p -= lr * ((m / c1) / (sqrt(v / c2) + eps) + decay * p)
-// With correct_lr, the rule of 2019: lr is multiplied by sqrt(c2) / c1, and m and v are not divided.
+// With correct_lr, the rule of 2019: lr is multiplied by sqrt(c2) / c1, and m and v stay whole.
 struct Adam : ListRule {
   Moments moments;
   Scalar grad_factor;

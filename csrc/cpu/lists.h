@@ -25,18 +25,19 @@ constexpr Index kAhead = 384;
 
 INLINE Floats round_to(Type type, Floats x) {
   if (type == kFloat) return x;
-  return type == kHalf ? widen_halves(narrow_to_halves(x)) : widen_bfloat16s(narrow_to_bfloat16s(x));
+  if (type == kHalf) return widen_halves(narrow_to_halves(x));
+  return widen_bfloat16s(narrow_to_bfloat16s(x));
 }
 
 INLINE Floats load(Type type, const void* data, Index at, int count) {
-  if (__builtin_expect(type == kFloat, 1)) return load(static_cast<const float*>(data) + at, count);
+  if (type == kFloat) return load(static_cast<const float*>(data) + at, count);
   if (type == kHalf) return load(static_cast<const Half*>(data) + at, count);
   if (type == kAbsent) return splat(kAbsentValue);
   return load(static_cast<const BFloat16*>(data) + at, count);
 }
 
 INLINE void store(Type type, void* data, Index at, Floats x, int count) {
-  if (__builtin_expect(type == kFloat, 1)) return store(static_cast<float*>(data) + at, x, count);
+  if (type == kFloat) return store(static_cast<float*>(data) + at, x, count);
   if (type == kHalf) return store(static_cast<Half*>(data) + at, x, count);
   if (type == kBFloat16) store(static_cast<BFloat16*>(data) + at, x, count);
 }
@@ -54,7 +55,8 @@ INLINE Row row_of(const Lists<Rule>& lists, int row) {
   return {lists.indices ? lists.indices[row] : row, lists.types[row]};
 }
 
-template <class Rule>
+// kFirst is the type of the first slot, or kAbsent to look it up.
+template <Type kFirst, class Rule>
 __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rule>& chunk) {
   using T = Traits<Rule>;
   using Term = typename T::template Term<Floats, Words>;
@@ -66,7 +68,7 @@ __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rul
   int bytes[T::kCount];
   for (int s = 0; s < T::kCount; ++s) {
     data[s] = lists.data[Index(s) * lists.rows + chunk.row];
-    type[s] = lists.types[Index(s) * lists.rows + chunk.row];
+    type[s] = s == 0 && kFirst != kAbsent ? kFirst : lists.types[Index(s) * lists.rows + chunk.row];
     bytes[s] = type[s] == kFloat ? 4 : 2;
   }
   const auto formula = lists.rule.bind(row_of(lists, chunk.row));
@@ -109,12 +111,26 @@ __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rul
   }
 }
 
+// A rule with few slots does so little per element that one branch less shows. For the others it
+// would only lengthen the build.
+template <class Rule>
+void dispatch(const Lists<Rule>& lists, Chunk<Rule>& chunk) {
+  if constexpr (Traits<Rule>::kCount <= 3) {
+    if (lists.types[chunk.row] == kHalf) return apply_to_chunk<kHalf>(lists, chunk);
+    if (lists.types[chunk.row] == kFloat) return apply_to_chunk<kFloat>(lists, chunk);
+    return apply_to_chunk<kBFloat16>(lists, chunk);
+  } else {
+    return apply_to_chunk<kAbsent>(lists, chunk);
+  }
+}
+
 // Folds in halves, so that the rounding error grows with the logarithm of the size.
 template <class Rule>
 auto fold_chunks(const Chunk<Rule>* chunks, Index count, int k) -> typename Traits<Rule>::Total {
   if (count == 1) return chunks->total[k];
   const Index half = count / 2;
-  return Rule::Fold::fold(fold_chunks(chunks, half, k), fold_chunks(chunks + half, count - half, k));
+  const auto left = fold_chunks(chunks, half, k);
+  return Rule::Fold::fold(left, fold_chunks(chunks + half, count - half, k));
 }
 
 template <class Rule>
@@ -131,7 +147,7 @@ void apply(const Lists<Rule>& lists, int threads) {
   }
   const Index count = chunks.size();
   parallel_for(elements > 2 * kChunk ? threads : 1, count,
-               [&](Index i) { apply_to_chunk(lists, chunks[i]); });
+               [&](Index i) { dispatch(lists, chunks[i]); });
 
   auto* totals = static_cast<typename Traits<Rule>::Total*>(lists.channels.totals);
   for (const Chunk<Rule>& chunk : chunks) {

@@ -113,7 +113,7 @@ INLINE Shorts narrow_to_bfloat16s(Floats x) {
 
 // Only a hint, so the address may lie past the end.
 INLINE void prefetch(const void* base, Index offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<__UINTPTR_TYPE__>(base) + offset));
+  __builtin_prefetch(bit_cast<const void*>(bit_cast<__UINTPTR_TYPE__>(base) + offset));
 }
 
 // The first `count` elements at an address, as they are stored. The other lanes are zero.

@@ -77,11 +77,20 @@ def run_sanitized(*pytest_arguments):
         "CXX": "g++",
         # With ASan's allocator below torch, every tensor ends in a guard zone.
         "LD_PRELOAD": " ".join(libraries),
-        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0",
+        "ASAN_OPTIONS": "detect_leaks=0 detect_stack_use_after_return=0 symbolize=0 "
+        "malloc_context_size=0 quarantine_size_mb=8",
         "CUDA_VISIBLE_DEVICES": "",
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     }
-    command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-pno:cacheprovider"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "--durations=12",
+        "--capture=sys",
+        "-pno:cacheprovider",
+    ]
     command += ["-p", "tests.emulator.sanitized"]
     done = subprocess.run(
         [*command, *map(str, pytest_arguments)],
@@ -91,4 +100,5 @@ def run_sanitized(*pytest_arguments):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[:4000]
+    print(done.stdout)
     assert " passed" in done.stdout, done.stdout

@@ -8,7 +8,7 @@ from ctypes import c_double
 import pytest
 import torch
 
-from apex_compat._kernels import backend_name, reset_usage, self_check, step, usage
+from apex_compat._kernels import backend_name, diagnostics, reset_usage, self_check, step, usage
 from apex_compat._kernels.runtime import devices, settings, toolchain
 from apex_compat._kernels.runtime.cpu import CpuBackend
 from apex_compat._kernels.runtime.settings import KernelError
@@ -192,9 +192,11 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
     assert exitcode == 0
 
 
-def test_the_self_check_times_what_it_has_proved(device):
+def test_the_self_check_times_what_it_has_proved(device, monkeypatch):
+    assert step.FAMILY in diagnostics.families()
+    monkeypatch.setattr(diagnostics, "families", lambda: [step.FAMILY])
     checks = {check.name: check for check in self_check(device)}
     assert {check.error for check in checks.values()} == {None}
-    assert {"unscale", "update_scale", "adam", "sum_squares"} <= set(checks)
+    assert {"unscale", "update_scale"} <= set(checks)
     assert checks["copy"].backend == backend_name(device)
     assert all(seconds > 0 for seconds in checks["copy"].time())

@@ -40,7 +40,7 @@ class Launcher:
         )
         self._on_cpu = Entry(f"apply<{name}>", lists, only="cpu")
         self._on_cuda = Entry(f"apply<{name}>", table, only="cuda")
-        self._finish = Entry(f"finish<{name}>", table, only="cuda")
+        self._finish = Entry(f"finish<{name}>", table, threads=64, only="cuda")
         self.entries = [self._on_cpu, self._on_cuda, *([self._finish] if rule.totals else [])]
 
     def launch(self, backend: Backend, table: Table, call: Call) -> None:

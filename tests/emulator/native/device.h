@@ -70,9 +70,20 @@ __attribute__((no_sanitize("thread"), noinline)) T emulator_change(T* at, Change
   return old;
 }
 
-template <class T> T atomicAdd(T* at, T x) { return emulator_change(at, [=](T v) { return v + x; }); }
-template <class T> T atomicOr(T* at, T x) { return emulator_change(at, [=](T v) { return v | x; }); }
-template <class T> T atomicExch(T* at, T x) { return emulator_change(at, [=](T) { return x; }); }
+template <class T>
+T atomicAdd(T* at, T x) {
+  return emulator_change(at, [=](T v) { return v + x; });
+}
+
+template <class T>
+T atomicOr(T* at, T x) {
+  return emulator_change(at, [=](T v) { return v | x; });
+}
+
+template <class T>
+T atomicExch(T* at, T x) {
+  return emulator_change(at, [=](T) { return x; });
+}
 
 template <class T>
 T atomicMax(T* at, T x) {

@@ -105,7 +105,8 @@ CUresult run(const Launch& launch) {
   gridDim = launch.grid;
   blockDim = launch.block;
   const long count = long(gridDim.x) * gridDim.y * gridDim.z;
-  const long first = controls.only_last_blocks ? std::max(0L, count - controls.only_last_blocks) : 0;
+  const long last_only = controls.only_last_blocks;
+  const long first = last_only ? std::max(0L, count - last_only) : 0;
   for (long i = first; i < count && blocks::fault.empty(); ++i) {
     const long block = races::block = controls.reversed ? first + count - 1 - i : i;
     blockIdx = {unsigned(block % gridDim.x), unsigned(block / gridDim.x % gridDim.y),

@@ -49,9 +49,10 @@ void touch(Cell& cell, Kind kind) {
 void note(const void* address, long bytes, Kind kind) {
   if (!enabled || blocks::thread < 0) return;
   const auto start = reinterpret_cast<uintptr_t>(address);
-  if (start - reinterpret_cast<uintptr_t>(blocks::stacks) < blocks::kMaxThreads * blocks::kStackBytes)
-    return;
-  for (uintptr_t at = start; at < start + bytes; at += kCellBytes) touch(cells[at / kCellBytes], kind);
+  const auto stacks = reinterpret_cast<uintptr_t>(blocks::stacks);
+  if (start - stacks < blocks::kMaxThreads * blocks::kStackBytes) return;
+  for (uintptr_t at = start; at < start + bytes; at += kCellBytes)
+    touch(cells[at / kCellBytes], kind);
 }
 
 // Shared memory belongs to one block.
