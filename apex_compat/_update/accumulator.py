@@ -73,7 +73,7 @@ class Accumulator:
         self._pass_is_local, self._can_discard = not reduces, False
         if self._open is not None:
             return
-        scaled = ScaledGradients(*self._unclaimed(claimed), scale, params.buffers.take)
+        scaled = ScaledGradients(*self._unclaimed(claimed), scale, params.buffers.allocate)
         if self.local and reduces:
             scaled.scale_earlier()
             self.local = False
@@ -172,7 +172,7 @@ class Accumulator:
                 weights.append(weight)
                 masters.append(master)
         gradients.clear(masters)  # autograd has been keeping the total in the half gradients
-        gradients.add_to_masters(weights, masters, 1.0, None, self.params.buffers.take)
+        gradients.add_to_masters(weights, masters, 1.0, None, self.params.buffers.allocate)
 
     def _warn_if_model_gradients_changed(self) -> None:
         # Clipping touches them all, so both ends are sample enough.

@@ -1,30 +1,45 @@
 """Memory for master gradients."""
 
+from collections.abc import Sequence
+from operator import attrgetter
+
 import torch
 from torch import Tensor
 
-from apex_compat import _torch_private
+from apex_compat._torch_private import storage_handle, storage_use_count
+
+_alias = attrgetter("data")
+
+
+def allocate(masters: Sequence[Tensor]) -> list[Tensor]:
+    """An uninitialised gradient for each master."""
+    return list(map(torch.empty_like, masters))
 
 
 class GradientBuffers:
-    """Hands out an uninitialised gradient for a master.
+    """`allocate`, with the memory of the last step where that pays.
 
     A GPU's allocator caches memory, and can lend it to activations between steps. The CPU's gives
     it back to the system, and faulting it in again costs more than the unscaling itself. So there
-    we keep it, and use it again unless a script still holds the gradient that it was.
+    we keep it, and use it again unless a script still holds one of the gradients that it was.
     """
 
     def __init__(self) -> None:
-        self._kept: dict[int, tuple[Tensor, int, int]] = {}
+        self._owners: list[int] = []
+        self._buffers: list[Tensor] = []
+        self._storages: list[int] = []
+        self._unshared: list[int] = []
 
-    def take(self, master: Tensor) -> Tensor:
-        count_users = _torch_private.storage_use_count
-        kept = self._kept.get(id(master))
-        if kept is not None and count_users(kept[1]) == kept[2]:
-            return kept[0].detach()
-        buffer = torch.empty_like(master)
-        if not buffer.is_cpu or count_users is None:
-            return buffer
-        storage = _torch_private.storage_handle(buffer)
-        self._kept[id(master)] = (buffer, storage, count_users(storage))
-        return buffer.detach()
+    def allocate(self, masters: Sequence[Tensor]) -> list[Tensor]:
+        if storage_use_count is None or not masters or not masters[0].is_cpu:
+            return allocate(masters)
+        owners = list(map(id, masters))
+        if owners != self._owners or self._users() != self._unshared:
+            self._buffers.clear()
+            self._owners, self._buffers = owners, allocate(masters)
+            self._storages = list(map(storage_handle, self._buffers))
+            self._unshared = self._users()
+        return list(map(_alias, self._buffers))
+
+    def _users(self) -> list[int]:
+        return list(map(storage_use_count, self._storages))

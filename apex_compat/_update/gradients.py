@@ -1,16 +1,22 @@
 """One scaled backward pass: setting earlier gradients aside, then unscaling and adding the new."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
+from operator import attrgetter
 from types import NoneType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from apex_compat._kernels import step as kernels
 from apex_compat._torch_private import version
+from apex_compat._update import buffers
 
 Scale = float | Tensor
-NewGradient = Callable[[Tensor], Tensor]
+Allocate = Callable[[Sequence[Tensor]], list[Tensor]]
+
+_grad, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
 
 #: On a half gradient that a scaled pass left behind: its version at that time.
 _SCALED_AT = "_amp_scaled_at"
@@ -25,18 +31,18 @@ class ScaledGradients:
         masters: list[Tensor],
         own: list[Tensor],
         scale: Scale,
-        new_gradient: NewGradient = torch.empty_like,
+        allocate: Allocate = buffers.allocate,
     ) -> None:
-        self._new_gradient = new_gradient
+        self._allocate = allocate
         self.weights, self.masters, self.own, self.scale = weights, masters, own, scale
         self._earlier: list[Tensor | None] = [None] * len(own)
 
     def set_earlier_aside(self, copy: bool) -> None:
         """Clear the model's gradients. ``copy`` is for memory that DDP is about to write to."""
-        self._earlier = [param.grad for param in self.own]
+        self._earlier = list(map(_grad, self.own))
         if copy:
             self._earlier = [None if grad is None else grad.clone() for grad in self._earlier]
-        if set(map(type, self._earlier)) - {NoneType}:
+        if _any_present(self._earlier):
             clear(self.own)
         clear(self.weights)
 
@@ -52,25 +58,16 @@ class ScaledGradients:
     def discard(self) -> None:
         """Go back to the gradients that were set aside."""
         clear(self.weights)
-        for param, earlier in zip(self.own, self._earlier, strict=True):
-            param.grad = earlier
+        _assign(self.own, self._earlier)
 
     def unscale(self, overflow: Tensor | None) -> None:
         """Leave the unscaled totals with the masters and the own parameters."""
-        add_to_masters(self.weights, self.masters, self.scale, overflow, self._new_gradient)
-        grads, olds, outs = [], [], []
-        for param, earlier in zip(self.own, self._earlier, strict=True):
-            if (grad := param.grad) is None:
-                param.grad = earlier
-            elif grad.is_sparse or (earlier is not None and earlier.is_sparse):
-                param.grad = _sparse_total(grad, earlier, self.scale, overflow)
-            else:
-                if earlier is not None:
-                    param.grad = earlier
-                grads.append(grad)
-                olds.append(earlier)
-                outs.append(grad if earlier is None else earlier)
-        _unscale(grads, olds, outs, self.scale, overflow)
+        add_to_masters(self.weights, self.masters, self.scale, overflow, self._allocate)
+        grads = list(map(_grad, self.own))
+        totals = self._earlier if _any_present(self._earlier) else []
+        if totals:
+            _assign(self.own, totals)
+        _accumulate(self.own, grads, totals, self.scale, overflow, None)
 
 
 def add_to_masters(
@@ -78,36 +75,61 @@ def add_to_masters(
     masters: Sequence[Tensor],
     scale: Scale,
     overflow: Tensor | None,
-    new_gradient: NewGradient,
+    allocate: Allocate,
 ) -> None:
     """Add the weights' gradients, unscaled, to their masters'. The former stay as they are."""
-    grads, olds, outs = [], [], []
-    for weight, master in zip(weights, masters, strict=True):
-        if (grad := weight.grad) is None:
-            continue
-        setattr(grad, _SCALED_AT, version(grad))
-        out = earlier = master.grad
-        if grad.is_sparse or (earlier is not None and earlier.is_sparse):
-            master.grad = _sparse_total(grad.float(), earlier, scale, overflow)
-            continue
-        if out is None:
-            master.grad = out = new_gradient(master)
-        grads.append(grad)
-        olds.append(earlier)
-        outs.append(out)
-    _unscale(grads, olds, outs, scale, overflow)
+    grads, totals = list(map(_grad, weights)), list(map(_grad, masters))
+    for grad in grads:
+        if grad is not None:
+            setattr(grad, _SCALED_AT, version(grad))
+    _accumulate(masters, grads, totals if _any_present(totals) else [], scale, overflow, allocate)
 
 
-def _unscale(
-    grads: list[Tensor],
-    olds: list[Tensor | None],
-    outs: list[Tensor],
+def _accumulate(
+    params: Sequence[Tensor],
+    grads: list[Any],
+    totals: list[Any],
     scale: Scale,
     overflow: Tensor | None,
+    allocate: Allocate | None,
 ) -> None:
-    if grads:
-        accumulates = set(map(type, olds)) != {NoneType}
-        kernels.unscale(grads, outs, scale, overflow, olds if accumulates else None)
+    """Unscale each gradient and add it to its parameter's total so far, which is its ``.grad``.
+
+    Args:
+        totals: empty if no parameter has one, which is the usual case.
+        allocate: memory for a first total. None makes the gradient itself that total.
+    """
+    if not params:
+        return
+    if not totals and NoneType not in set(map(type, grads)) and not any(map(_is_sparse, grads)):
+        outs = grads
+        if allocate is not None:
+            _assign(params, outs := allocate(params))
+        kernels.unscale(grads, outs, scale, overflow)
+        return
+    rows = []
+    for param, grad, total in zip_longest(params, grads, totals):
+        if grad is None:
+            continue
+        if grad.is_sparse or (total is not None and total.is_sparse):
+            param.grad = _sparse_total(grad.to(param.dtype), total, scale, overflow)
+        else:
+            rows.append((param, grad, total))
+    first = [(param, grad) for param, grad, total in rows if total is None]
+    owners = [param for param, _ in first]
+    _assign(owners, [grad for _, grad in first] if allocate is None else allocate(owners))
+    if rows:
+        params, new, earlier = zip(*rows, strict=True)
+        kernels.unscale(new, list(map(_grad, params)), scale, overflow, earlier)
+
+
+def _assign(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+
+
+def _any_present(grads: Sequence[Tensor | None]) -> bool:
+    return bool(set(map(type, grads)) - {NoneType})
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from apex_compat._kernels import step as kernels
 from apex_compat._policy import HALF_DTYPES
 from apex_compat._update import masters as pairs
 from apex_compat._update.buffers import GradientBuffers
+from apex_compat._update.readback import host_bytes
 
 
 def flat_params(optimizer: Any) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    return list(chain.from_iterable(group["params"] for group in optimizer.param_groups))
 
 
 @dataclass
@@ -54,14 +56,20 @@ class Parameters:
         self.buffers = GradientBuffers()
         self._frozen: list[Tensor] = []
         self._devices: list[_OnDevice] = []
-        self._signature: tuple[list[int], list[int]] = ([], [])
+        self._ids: list[int] = []
+        self._addresses: list[int] = []
         self._master_versions: list[int] = []
 
     def refresh(self) -> None:
         """Adopt whatever was added, unfrozen, moved or recast since the last call."""
-        unchanged = self.ready and self._signature == self._current_signature()
-        if not unchanged or any(param.requires_grad for param in self._frozen):
+        moved = self._addresses != list(map(Tensor.data_ptr, self.weights))
+        if not self.ready or moved or self.regrouped():
             self.rebuild()
+
+    def regrouped(self) -> bool:
+        """Whether parameters were added, removed or unfrozen."""
+        same = self._ids == list(map(id, flat_params(self.holders[-1])))
+        return not same or any(param.requires_grad for param in self._frozen)
 
     def rebuild(self, also: Collection[int] = ()) -> None:
         """Put the right tensor in each slot. ``also`` has ids of frozen weights to pair too."""
@@ -87,7 +95,8 @@ class Parameters:
             by_device[weight.device].weights.append(weight)
             by_device[weight.device].masters.append(master)
         self._devices, self.buffers = list(by_device.values()), GradientBuffers()
-        self._signature, self.ready = self._current_signature(), True
+        self._ids = list(map(id, flat_params(self.holders[-1])))
+        self._addresses, self.ready = list(map(Tensor.data_ptr, self.weights)), True
         self.pull()
         self._master_versions = self._current_versions()
 
@@ -116,7 +125,8 @@ class Parameters:
         for part in self._devices:
             now = kernels.fingerprint(part.weights)
             before = ~now if part.fingerprints is None else part.fingerprints
-            kernels.adopt_edits(part.weights, part.masters, before, now)
+            if not now.is_cpu or host_bytes(now) != host_bytes(before):  # a GPU decides by itself
+                kernels.adopt_edits(part.weights, part.masters, before, now)
             part.fingerprints = now
 
     def push(self) -> None:
@@ -177,10 +187,6 @@ class Parameters:
             if isinstance(states, dict) and old in states:
                 states[new] = states.pop(old)
                 cast_state(states[new], new.dtype)
-
-    def _current_signature(self) -> tuple[list[int], list[int]]:
-        params = flat_params(self.holders[-1])
-        return list(map(id, params)), list(map(Tensor.data_ptr, self.weights))
 
     def _current_versions(self) -> list[int]:
         return list(map(_torch_private.version, self.masters))

@@ -32,7 +32,12 @@ class Readback:
         """The numbers, after waiting for them if they are still on their way."""
         if self._arrived is not None and not self._arrived.query():
             self._arrived.synchronize()
-        return list((ctypes.c_int32 * self._host.numel()).from_address(self._host.data_ptr()))
+        return memoryview(host_bytes(self._host)).cast("i").tolist()
+
+
+def host_bytes(tensor: torch.Tensor) -> bytes:
+    """The memory of a contiguous tensor that is on the host."""
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
 
 def capturing(device: torch.device) -> bool:

@@ -151,7 +151,8 @@ class Stepper:
     def zero_grad(self, set_to_none: bool | None) -> None:
         """With masters. By default fp32 parameters get zeros and masters get None, as in apex."""
         params = self.params
-        params.refresh()
+        if not params.ready or params.regrouped():
+            params.rebuild()
         (gradients.zero if set_to_none is False else gradients.clear)(params.weights)
         (gradients.clear if set_to_none else gradients.zero)(params.own)
         self._drop_gradients()
