@@ -85,7 +85,7 @@ def main() -> None:
                 print(f"{name:<30}has no peer here: {error}")
                 continue
             contenders[name] = stepper(ours, shapes, device)
-            print(interleave(contenders, device, rounds=21).compare(name, peer))
+            print(interleave(contenders, device, rounds=41).compare(name, peer))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def _guards_work() -> bool:
     try:
         check = _new_guard([like])
         return check(like) and not any(map(check, others))
-    except (AttributeError, TypeError):
+    except (AttributeError, TypeError, RuntimeError):
         return False
 
 

@@ -55,8 +55,8 @@ INLINE Row row_of(const Lists<Rule>& lists, int row) {
   return {lists.indices ? lists.indices[row] : row, lists.types[row]};
 }
 
-// kFirst is the type of the first slot, or kAbsent to look it up.
-template <Type kFirst, class Rule>
+// The slots in the mask kKnown are known to have the type kType.
+template <unsigned kKnown, Type kType, class Rule>
 __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rule>& chunk) {
   using T = Traits<Rule>;
   using Term = typename T::template Term<Floats, Words>;
@@ -66,9 +66,10 @@ __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rul
   void* data[T::kCount];
   Type type[T::kCount];
   int bytes[T::kCount];
+#pragma GCC unroll 8
   for (int s = 0; s < T::kCount; ++s) {
     data[s] = lists.data[Index(s) * lists.rows + chunk.row];
-    type[s] = s == 0 && kFirst != kAbsent ? kFirst : lists.types[Index(s) * lists.rows + chunk.row];
+    type[s] = kKnown >> s & 1 ? kType : lists.types[Index(s) * lists.rows + chunk.row];
     bytes[s] = type[s] == kFloat ? 4 : 2;
   }
   const auto formula = lists.rule.bind(row_of(lists, chunk.row));
@@ -111,16 +112,20 @@ __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rul
   }
 }
 
-// A rule with few slots does so little per element that one branch less shows. For the others it
-// would only lengthen the build.
+// The usual types get a loop without their branches. One per mix would take too long to build.
 template <class Rule>
 void dispatch(const Lists<Rule>& lists, Chunk<Rule>& chunk) {
-  if constexpr (Traits<Rule>::kCount <= 3) {
-    if (lists.types[chunk.row] == kHalf) return apply_to_chunk<kHalf>(lists, chunk);
-    if (lists.types[chunk.row] == kFloat) return apply_to_chunk<kFloat>(lists, chunk);
-    return apply_to_chunk<kBFloat16>(lists, chunk);
+  using T = Traits<Rule>;
+  const Type* types = lists.types + chunk.row;
+  if constexpr (T::kCount <= 3) {
+    if (*types == kHalf) return apply_to_chunk<1, kHalf>(lists, chunk);
+    if (*types == kFloat) return apply_to_chunk<1, kFloat>(lists, chunk);
+    return apply_to_chunk<1, kBFloat16>(lists, chunk);
   } else {
-    return apply_to_chunk<kAbsent>(lists, chunk);
+    for (int s = 0; s < T::kCount; ++s)
+      if (T::kReads >> s & 1 && types[Index(s) * lists.rows] != kFloat)
+        return apply_to_chunk<0, kAbsent>(lists, chunk);
+    return apply_to_chunk<T::kReads, kFloat>(lists, chunk);
   }
 }
 

@@ -127,7 +127,7 @@ def test_what_no_kernel_covers_takes_the_definition_and_says_why(native_device):
     conjugate = (dense * 1j).conj()
     grads = [last, last, dense[..., ::2], dense.double(), conjugate, sparse]
     outs = [last.clone(), dense.clone(), dense[..., ::2].clone(), dense.double(), conjugate, sparse]
-    expected = [grad.to_dense() / 4 for grad in grads]
+    expected = [grad.to_dense() * 0.25 for grad in grads]
     reset_usage()
     step.unscale(grads, outs, 4.0, new_flag(native_device))
     assert all(map(torch.equal, (out.to_dense() for out in outs), expected))

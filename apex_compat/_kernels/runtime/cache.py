@@ -42,7 +42,7 @@ def key(source: str, command: Sequence[str], includes: Sequence[Path]) -> str:
     facts = (source, list(command), os.uname().machine, program.st_size, program.st_mtime_ns)
     digest = hashlib.sha256(ascii(facts).encode())
     for folder in includes:
-        for path in sorted(folder.glob("*/*")):
+        for path in sorted(folder.rglob("*")):
             if path.suffix in (".h", ".cpp", ".cuh", ".cu"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()[:24]

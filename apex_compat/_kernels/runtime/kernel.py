@@ -1,7 +1,5 @@
 """An operation with a native form and a torch definition, and the choice between the two."""
 
-import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -14,8 +12,6 @@ from .settings import KernelError
 from .source import Entry, Family
 from .usage import TORCH, calls
 from .verify import isolated, verify
-
-_building = threading.RLock()
 
 
 class Kernel:
@@ -84,10 +80,9 @@ class Kernel:
 
     def verdict(self, backend: Backend) -> KernelError | None:
         """Why this kernel does not work on a backend, or None. The first call builds and checks."""
+        # No lock: threads that race here each reach the same verdict, and none can deadlock.
         if self not in backend.verdicts:
-            with _building:
-                if self not in backend.verdicts:
-                    backend.verdicts[self] = self._try(backend)
+            backend.verdicts[self] = self._try(backend)
         return backend.verdicts[self]
 
     def _try(self, backend: Backend) -> KernelError | None:
@@ -111,13 +106,3 @@ class Kernel:
             "APEX_COMPAT_KERNELS=torch silences this warning.",
         )
         return error.cause.partition("\n")[0]
-
-
-def _new_lock() -> None:
-    """A thread that held the lock at a fork does not exist in the child to release it."""
-    global _building
-    _building = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_lock)
