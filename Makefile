@@ -1,16 +1,16 @@
-# Every target makes the environment it needs. Choose the interpreter with PYTHON=python3.12.
+# Each target makes the environment that it needs. Choose the interpreter with PYTHON=python3.12.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS := $(filter-out __init__ timing memory real_training soak,$(basename $(notdir $(wildcard benchmarks/*.py))))
+BENCHMARKS := step recomputation optimizers kernels ops layer_norm ddp
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench gpu versions
 
 demo: $(VENV)/.runtime
 	$(BIN)/python migrations/char_lm/train.py --steps 2000 --print-freq 200 --check-resume
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -20,6 +20,15 @@ lint: $(VENV)/.development
 bench: $(VENV)/.development
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
+# Everything that needs a GPU. It runs in the current environment, which has the right torch.
+gpu:
+	$(PYTHON) -c "import torch; torch.zeros(1, device='cuda')"
+	$(PYTHON) -m pytest -q -m gpu
+	for name in $(filter-out ddp,$(BENCHMARKS)); do $(PYTHON) -m benchmarks.$$name --device cuda || exit; done
+
+versions:
+	PYTHON=$(PYTHON) tests/versions.sh
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -28,5 +37,5 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[test,lint]'
+	$(BIN)/python -m pip install -q -e '.[test,libraries,lint]'
 	touch $@
