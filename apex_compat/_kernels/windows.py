@@ -9,6 +9,7 @@ from torch import Tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 VARIANTS = [(dtype,) for dtype in DTYPES]
+WARP = 32
 
 
 class Window(NamedTuple):
@@ -34,6 +35,11 @@ class Window(NamedTuple):
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The dtype that arithmetic on a stored one is done in."""
     return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def must_repeat() -> bool:
+    """Whether the user asked for the same bits in each run. Old scripts say so through cuDNN."""
+    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
 
 
 def channels_last(dims: int) -> torch.memory_format:

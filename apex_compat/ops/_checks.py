@@ -4,7 +4,9 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from apex_compat._kernels.windows import DTYPES, Window
 
@@ -51,6 +53,17 @@ def floating_on_one_device(input: Tensor, **others: Tensor | None) -> None:
                 f"{name} is on {tensor.device}, but must be on {input.device}, where input is. "
                 "Move it with .to()."
             )
+
+
+def no_tangents(tensors: Sequence[Tensor | None]) -> None:
+    """torch would let a registered operator drop a forward-mode derivative without a word."""
+    if torch.compiler.is_compiling():
+        return
+    if any(isinstance(t, Tensor) and unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError(
+            "apex_compat's convolutions have no forward-mode derivative. "
+            "Use torch.autograd.functional.jvp, which works through backward."
+        )
 
 
 def has_axes(name: str, tensor: Tensor, *axes: str) -> None:

@@ -44,6 +44,7 @@ def dcn_v2_conv(
         mask: like ``offset``, with one channel for each pair.
         weight: [output channels, channels, kernel height, kernel width].
     """
+    _checks.no_tangents([input, offset, mask, weight, bias])
     return torch.ops.apex_compat.deform_conv2d(
         input,
         offset,
@@ -92,6 +93,9 @@ class DCNv2(nn.Module):
         return self._convolve(input, offset, mask)
 
     def _convolve(self, input: Tensor, offset: Tensor, mask: Tensor) -> Tensor:
+        """`dcn_v2_conv` in a form that TorchScript can compile."""
+        if not torch.jit.is_scripting():
+            _checks.no_tangents([input, offset, mask, self.weight, self.bias])
         return torch.ops.apex_compat.deform_conv2d(
             input,
             offset,
@@ -198,8 +202,9 @@ class DCNv2Pooling(nn.Module):
         return self._pool(input, rois, offset, self.no_trans)
 
     def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None, no_trans: bool) -> Tensor:
-        options = Pooling(*[getattr(self, name) for name in Pooling._fields])
-        return pool(input, rois, offset, Pooling(*options[:3], no_trans, *options[4:]))[0]
+        sizes = (self.spatial_scale, self.pooled_size, self.output_dim)
+        sampling = (self.group_size, self.part_size, self.sample_per_part, self.trans_std)
+        return dcn_v2_pooling(input, rois, offset, *sizes, no_trans, *sampling)
 
 
 class DCNPooling(DCNv2Pooling):

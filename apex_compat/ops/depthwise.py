@@ -49,6 +49,8 @@ def _convolve(
     dilation: list[int],
 ) -> Tensor:
     """The part that TorchScript can compile."""
+    if not torch.jit.is_scripting():
+        _checks.no_tangents([input, weight, bias])
     batch = input.unsqueeze(0) if input.dim() == 4 else input
     output = torch.ops.apex_compat.depthwise_conv3d(batch, weight, bias, stride, padding, dilation)
     return output.squeeze(0) if input.dim() == 4 else output

@@ -24,7 +24,7 @@ struct Samples {
 struct SampleArgs {
   Samples samples;
   void* columns;
-  int team;  // CUDA: how many threads share a sample. A power of two, at most a warp.
+  int team;  // CUDA: how many threads share a group of a pixel. A power of two, at most a warp.
 };
 
 struct DifferentiateArgs {
@@ -110,6 +110,15 @@ struct Cell {
   INLINE bool touches_image() const { return inside[0] | inside[1] | inside[2] | inside[3]; }
   INLINE W weight(int corner) const { return corner_weight(corner, down, right) * mask; }
 };
+
+// Calls visit(sample, cell) for each tap of one group of one pixel, in order.
+template <class W, class Visit>
+INLINE void each_tap(const Samples& s, int pixel, Anchor anchor, int group, const Visit& visit) {
+  Index sample = (Index(pixel) * s.groups + group) * s.taps();
+  for (int y = 0; y < s.kernel[0]; ++y)
+    for (int x = 0; x < s.kernel[1]; ++x, ++sample)
+      visit(sample, Cell<W>(s, anchor, group, y, x, sample));
+}
 
 // Sums over channels of the columns' gradient times the bilinear value, and times its slopes. At a
 // whole position the slope is the one towards the next pixel.

@@ -1,7 +1,7 @@
 // Depthwise Conv3d. The output and the input's gradient are one correlation, summed in Wide<T>:
 //
-//   target[n, c, m, p] = bias[c, m] + sum over i and taps t of
-//                        weight[t, m or i, c] * source[n, c, i, (p * stride + origin + t * dilation) / spacing]
+//   target[n, c, m, p] = bias[c, m] + sum over i and taps t of weight[t, m or i, c] *
+//                        source[n, c, i, (p * stride + origin + t * dilation) / spacing]
 //
 // A position that is out of range, or that the spacing does not divide, reads as zero. A channel
 // multiplier is the number of copies m of the target in forward, and of copies i of the source for
@@ -20,7 +20,8 @@ struct Volume {
 
   template <class T>
   INLINE T* at(Index batch, int channel, int copy) const {
-    return static_cast<T*>(data) + batch * batch_stride + channel * channel_stride + copy * copy_stride;
+    return static_cast<T*>(data) + batch * batch_stride + channel * channel_stride +
+           copy * copy_stride;
   }
 };
 

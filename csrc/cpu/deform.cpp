@@ -10,13 +10,9 @@
 // Calls visit(sample, cell) for each sample of some pixels, in order.
 template <class W, class Visit>
 INLINE void each_sample(const Samples& s, int begin, int end, const Visit& visit) {
-  Index sample = Index(begin) * s.groups * s.taps();
   for (int pixel = begin; pixel < end; ++pixel) {
     const Anchor anchor = anchor_of(s, pixel);
-    for (int group = 0; group < s.groups; ++group)
-      for (int y = 0; y < s.kernel[0]; ++y)
-        for (int x = 0; x < s.kernel[1]; ++x, ++sample)
-          visit(sample, Cell<W>(s, anchor, group, y, x, sample));
+    for (int group = 0; group < s.groups; ++group) each_tap<W>(s, pixel, anchor, group, visit);
   }
 }
 
@@ -50,7 +46,8 @@ INLINE void blend(const T* image, const Cell<Wide<T>>& cell, int channels, Wide<
       Vector<T> corners[4], sum{};
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        corners[i] = all_inside || cell.inside[i] ? load(image + cell.at[i] + c, count) : Vector<T>{};
+        corners[i] =
+            all_inside || cell.inside[i] ? load(image + cell.at[i] + c, count) : Vector<T>{};
         sum = multiply_add(corners[i], weights[i], sum);
       }
       see(c, count, corners);
@@ -133,6 +130,7 @@ void deform_scatter(const ScatterArgs& a, int threads) {
     return anchor.image * height + smaller(larger<Index>(middle, 0), height);
   };
   parallel_for(threads, threads, [&](Index band) {
-    if (border(band) < border(band + 1)) scatter_to_rows<Wide<T>>(a, border(band), border(band + 1));
+    if (border(band) < border(band + 1))
+      scatter_to_rows<Wide<T>>(a, border(band), border(band + 1));
   });
 }

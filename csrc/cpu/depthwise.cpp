@@ -46,7 +46,8 @@ struct Task {
   int channel, lanes, first[3], size[3];
 
   Task(const Correlation& c, const Tiling& tiling, Index worker) : c(c), tiling(tiling) {
-    box = reinterpret_cast<Vector<T>*>(static_cast<char*>(tiling.scratch) + worker * tiling.slots * 64);
+    box = reinterpret_cast<Vector<T>*>(static_cast<char*>(tiling.scratch) +
+                                       worker * tiling.slots * 64);
     tile = box + c.source.copies * volume_of(tiling.box);
     weights = tile + volume_of(tiling.tile);
     Index* next = offsets = reinterpret_cast<Index*>(weights + Index(c.source.copies) * c.taps());
@@ -63,7 +64,8 @@ struct Task {
     lanes = smaller(kLanes<T>, c.channels - channel);
     part = index;
     for (int axis = 2; axis >= 0; --axis) {
-      first[axis] = take(index, divide_up(c.target.size[axis], tiling.tile[axis])) * tiling.tile[axis];
+      first[axis] =
+          take(index, divide_up(c.target.size[axis], tiling.tile[axis])) * tiling.tile[axis];
       size[axis] = smaller(tiling.tile[axis], c.target.size[axis] - first[axis]);
     }
     batch = index;
@@ -74,7 +76,9 @@ struct Task {
   }
 
   // Where the first tap of a row of the tile reads.
-  const Vector<T>* inputs_of(int z, int y) const { return box_row(0, z * c.stride[0], y * c.stride[1]); }
+  const Vector<T>* inputs_of(int z, int y) const {
+    return box_row(0, z * c.stride[0], y * c.stride[1]);
+  }
 
   Row<T> row_of(const Volume& v, int copy, int z, int y, int x, int length) const {
     T* data = v.at<T>(batch, channel, copy) + z * v.stride[0] + y * v.stride[1] + x * v.stride[2];
@@ -111,7 +115,8 @@ void each_task(const Correlation& c, const Tiling& tiling, int threads, const Wo
   for (int axis = 0; axis < 3; ++axis) count *= divide_up(c.target.size[axis], tiling.tile[axis]);
   parallel_for(threads, tiling.workers, [&](Index worker) {
     Task<T> task(c, tiling, worker);
-    for (Index i = count * worker / tiling.workers; i < count * (worker + 1) / tiling.workers; ++i) {
+    for (Index i = count * worker / tiling.workers; i < count * (worker + 1) / tiling.workers;
+         ++i) {
       task.move_to(i);
       task.fill_box();
       for (int copy = 0; copy < c.target.copies; ++copy) work(task, copy);
@@ -120,7 +125,8 @@ void each_task(const Correlation& c, const Tiling& tiling, int threads, const Wo
 }
 
 template <class T>
-INLINE void correlate_row(const Task<T>& task, const Vector<T>* inputs, Index stride, Vector<T> bias) {
+INLINE void correlate_row(const Task<T>& task, const Vector<T>* inputs, Index stride,
+                          Vector<T> bias) {
   const Index taps = Index(task.c.source.copies) * task.c.taps();
   for (int x = 0; x < task.size[2]; x += kOutputs, inputs += kOutputs * stride) {
     Vector<T> sums[kOutputs];

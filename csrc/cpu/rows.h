@@ -33,7 +33,8 @@ INLINE void transpose(V* square) {
 #pragma GCC unroll 16
   for (int i = 0; i < kCount; ++i)
     if (!(i & kBlock))
-      trade_blocks<kBlock>(square[i], square[i + kBlock], std::make_integer_sequence<int, kCount>{});
+      trade_blocks<kBlock>(square[i], square[i + kBlock],
+                           std::make_integer_sequence<int, kCount>{});
   if constexpr (kBlock > 1) transpose<kCount, kBlock / 2>(square);
 }
 
@@ -63,7 +64,8 @@ void read_row(const Row<T> row, Vector<T>* to, Index step) {
       for (int x = 0; x < count; ++x) {
         const T* from = row.data + (first + x) * row.stride;
 #pragma GCC unroll 16
-        for (int i = 0; i < kCount; ++i) raw[x][i] = i < row.lanes ? from[i * row.lane_stride] : T{};
+        for (int i = 0; i < kCount; ++i)
+          raw[x][i] = i < row.lanes ? from[i * row.lane_stride] : T{};
       }
       for (int x = 0; x < count; ++x) to[(first + x) * step] = load(raw[x]);
     }

@@ -1,10 +1,12 @@
-// Deformable sampling. A team of neighbouring threads shares a sample and splits its channels, so
-// that it reads each corner, and writes its row of the columns, in one coalesced access. The
-// columns have the image's type, for the tensor cores.
+// Deformable sampling. A team of neighbouring threads takes one group of one pixel and splits its
+// channels, so that it reads each corner, and writes each row of the columns, in one coalesced
+// access. It walks through all the taps, which share its integer divisions and, mostly, their
+// corners in L1. The columns have the image's type, for the tensor cores.
 #include "common/deform.h"
 #include "cuda/block.cuh"
+#include "cuda/resident.cuh"
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 128;
 
 // kCount channels in one access: 16 bytes, or a single element.
 template <class T, int kCount>
@@ -24,10 +26,11 @@ struct Pack {
   INLINE Wide<T> operator[](int i) const { return widen(values[i]); }
 };
 
-template <class T> constexpr int kPacked = 16 / sizeof(T);
+template <class T>
+constexpr int kPacked = 16 / sizeof(T);
 
 template <class T>
-INLINE bool can_pack(const Samples& s, const void* columns) {
+INLINE bool can_pack(const Samples& s, const T* columns) {
   const Index addresses = reinterpret_cast<Index>(s.image) | reinterpret_cast<Index>(columns);
   return s.channels % kPacked<T> == 0 && addresses % 16 == 0;
 }
@@ -43,19 +46,19 @@ struct Member {
         size(size) {}
 };
 
-INLINE int count_of(const Samples& s) { return s.pixels * s.groups * s.taps(); }
+INLINE bool has_work(const Samples& s, Member me) { return me.team < Index(s.pixels) * s.groups; }
 
-template <class W>
-INLINE Cell<W> cell_of(const Samples& s, unsigned sample) {
-  const unsigned taps = s.taps(), groups = s.groups, width = s.kernel[1];
-  const unsigned tap = sample % taps, group = sample / taps % groups;
-  return {s, anchor_of(s, sample / taps / groups), int(group), int(tap / width), int(tap % width), sample};
+template <class W, class Visit>
+INLINE void each_tap_of(const Samples& s, unsigned team, const Visit& visit) {
+  const int pixel = team / s.groups;
+  each_tap<W>(s, pixel, anchor_of(s, pixel), team % s.groups, visit);
 }
 
 // Writes this thread's share of a sample's columns. With kSums, first adds the products of what
 // they held with each corner to `sums`.
 template <class T, int kCount, bool kSums>
-INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row, Wide<T> (&sums)[4]) {
+INLINE void blend_packs(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row,
+                        Wide<T> (&sums)[4]) {
   using Channels = Pack<T, kCount>;
   const T* image = static_cast<const T*>(s.image);
   for (int c = me.lane * kCount; c < s.channels; c += me.size * kCount) {
@@ -79,37 +82,43 @@ INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row
 }
 
 template <class T, bool kSums>
-INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, void* columns, Wide<T> (&sums)[4]) {
-  T* row = static_cast<T*>(columns) + me.team * s.channels;
-  if (can_pack<T>(s, columns)) blend<T, kPacked<T>, kSums>(s, cell, me, row, sums);
-  else blend<T, 1, kSums>(s, cell, me, row, sums);
+INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row,
+                  Wide<T> (&sums)[4]) {
+  if (can_pack(s, row)) blend_packs<T, kPacked<T>, kSums>(s, cell, me, row, sums);
+  else blend_packs<T, 1, kSums>(s, cell, me, row, sums);
 }
 
 template <class T>
 INLINE void deform_sample(const SampleArgs& a) {
+  using W = Wide<T>;
+  const Samples& s = a.samples;
   const Member me(a.team);
-  if (me.team >= count_of(a.samples)) return;
-  Wide<T> unused[4] = {};
-  blend<T, false>(a.samples, cell_of<Wide<T>>(a.samples, me.team), me, a.columns, unused);
+  if (!has_work(s, me)) return;
+  each_tap_of<W>(s, me.team, [&](Index sample, const Cell<W>& cell) {
+    W unused[4] = {};
+    blend<T, false>(s, cell, me, static_cast<T*>(a.columns) + sample * s.channels, unused);
+  });
 }
 
 // The sums over channels go through shuffles, so this needs no atomics and is deterministic.
 template <class T>
 INLINE void deform_differentiate(const DifferentiateArgs& a) {
   using W = Wide<T>;
+  const Samples& s = a.samples;
   const Member me(a.team);
   // Spare threads stay, because a shuffle takes the whole warp.
-  const bool active = me.team < count_of(a.samples);
-  const Cell<W> cell = cell_of<W>(a.samples, active ? me.team : 0);
-  W sums[4] = {};
-  if (active) blend<T, true>(a.samples, cell, me, a.columns, sums);
-  Slopes<W> slopes = slopes_of(cell, sums);
-  for (int distance = me.size / 2; distance > 0; distance /= 2) {
-    slopes.value += __shfl_xor_sync(kAllLanes, slopes.value, distance);
-    slopes.down += __shfl_xor_sync(kAllLanes, slopes.down, distance);
-    slopes.right += __shfl_xor_sync(kAllLanes, slopes.right, distance);
-  }
-  if (active && me.lane == 0) write_gradients(a, me.team, cell.mask, slopes);
+  const bool active = has_work(s, me);
+  each_tap_of<W>(s, active ? me.team : 0, [&](Index sample, const Cell<W>& cell) {
+    W sums[4] = {};
+    if (active) blend<T, true>(s, cell, me, static_cast<T*>(a.columns) + sample * s.channels, sums);
+    Slopes<W> slopes = slopes_of(cell, sums);
+    for (int distance = me.size / 2; distance > 0; distance /= 2) {
+      slopes.value += __shfl_xor_sync(kAllLanes, slopes.value, distance);
+      slopes.down += __shfl_xor_sync(kAllLanes, slopes.down, distance);
+      slopes.right += __shfl_xor_sync(kAllLanes, slopes.right, distance);
+    }
+    if (active && me.lane == 0) write_gradients(a, sample, cell.mask, slopes);
+  });
 }
 
 // The input's gradient by atomics. L2 resolves them a 32-byte sector at a time, so neighbouring
@@ -117,19 +126,27 @@ INLINE void deform_differentiate(const DifferentiateArgs& a) {
 template <class T>
 INLINE void deform_scatter(const ScatterArgs& a) {
   using W = Wide<T>;
+  const Samples& s = a.samples;
   const Member me(a.team);
-  if (me.team >= count_of(a.samples)) return;
-  const Cell<W> cell = cell_of<W>(a.samples, me.team);
-  if (!cell.touches_image()) return;
-  const T* row = static_cast<const T*>(a.columns) + me.team * a.samples.channels;
+  if (!has_work(s, me)) return;
   W* d_image = static_cast<W*>(a.d_image);
-#pragma unroll 4
-  for (int c = me.lane; c < a.samples.channels; c += me.size) {
-    const W grad = widen(row[c]);
+  each_tap_of<W>(s, me.team, [&](Index sample, const Cell<W>& cell) {
+    if (!cell.touches_image()) return;
+    const T* row = static_cast<const T*>(a.columns) + sample * s.channels;
+    constexpr int kAhead = 4;  // loads in flight, which no compiler would move above an atomic
+    for (int first = me.lane; first < s.channels; first += kAhead * me.size) {
+      W grads[kAhead];
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      if (cell.inside[i]) atomicAdd(d_image + cell.at[i] + c, grad * cell.weight(i));
-  }
+      for (int k = 0, c = first; k < kAhead; ++k, c += me.size)
+        grads[k] = c < s.channels ? widen(row[c]) : 0;
+#pragma unroll
+      for (int k = 0, c = first; k < kAhead; ++k, c += me.size)
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          if (c < s.channels && cell.inside[i])
+            atomicAdd(d_image + cell.at[i] + c, grads[k] * cell.weight(i));
+    }
+  });
 }
 
 // The input's gradient in a fixed order: each sample gets the key of its cell, torch sorts them,
@@ -148,12 +165,12 @@ template <class W>
 INLINE void deform_keys(const KeyArgs& a) {
   const Samples& s = a.samples;
   const Member me(1);
-  if (me.team >= count_of(s)) return;
-  const unsigned sample = me.team, pair = sample / s.taps();
-  const Cell<W> cell = cell_of<W>(s, sample);
-  const Index image = anchor_of(s, pair / s.groups).image - anchor_of(s, 0).image;
-  const Index plane = image * s.groups + pair % s.groups;
-  a.keys[sample] = cell.touches_image() ? key_of(s, plane, cell.y, cell.x) : -1;
+  if (!has_work(s, me)) return;
+  const Index image = anchor_of(s, me.team / s.groups).image - anchor_of(s, 0).image;
+  const Index plane = image * s.groups + me.team % s.groups;
+  each_tap_of<W>(s, me.team, [&](Index sample, const Cell<W>& cell) {
+    a.keys[sample] = cell.touches_image() ? key_of(s, plane, cell.y, cell.x) : -1;
+  });
 }
 
 struct GatherArgs {
@@ -204,6 +221,6 @@ INLINE void deform_gather(const GatherArgs& a) {
   if (image >= a.images) return;
   const Index plane = image * s.groups + me.team % s.groups;
   const Index key = key_of(s, plane, row % s.size[0], pixel % s.size[1]);
-  if (can_pack<T>(s, a.columns)) gather<T, kPacked<T>>(a, me, key);
+  if (can_pack(s, static_cast<const T*>(a.columns))) gather<T, kPacked<T>>(a, me, key);
   else gather<T, 1>(a, me, key);
 }

@@ -8,7 +8,7 @@
 
 constexpr int kThreads = 128;
 constexpr int kStrip = 8;  // rows of the target for each thread
-constexpr int kRun = 32;   // rows of the gradient that a thread sums without finding its place again
+constexpr int kRun = 32;   // rows of the gradient that a thread sums in one walk
 
 struct CorrelateStrips {
   Correlation correlation;
@@ -42,7 +42,8 @@ struct Strip {
 
 // Adds kRows rows of the filter, from `first` on, to a strip. Only a sliding filter has several.
 template <class T, int kRows>
-INLINE void add_rows(const CorrelateStrips& a, const Strip& strip, int first, Wide<T> (&sums)[kStrip]) {
+INLINE void add_rows(const CorrelateStrips& a, const Strip& strip, int first,
+                     Wide<T> (&sums)[kStrip]) {
   using W = Wide<T>;
   const Correlation& c = a.correlation;
   Index rows[kStrip + kRows - 1];
@@ -57,12 +58,14 @@ INLINE void add_rows(const CorrelateStrips& a, const Strip& strip, int first, Wi
       const Index z = offset_of(c, 0, strip.z * c.stride[0] + c.origin[0] + tap_z * c.dilation[0]);
       if (z < 0) continue;
       for (int tap_x = 0; tap_x < c.kernel[2]; ++tap_x) {
-        const Index x = offset_of(c, 2, strip.x * c.stride[2] + c.origin[2] + tap_x * c.dilation[2]);
+        const Index x =
+            offset_of(c, 2, strip.x * c.stride[2] + c.origin[2] + tap_x * c.dilation[2]);
         if (x < 0) continue;
         const T* column = c.source.at<T>(strip.batch, strip.channel, from) + z + x;
         W values[kStrip + kRows - 1];
 #pragma unroll
-        for (int i = 0; i < kStrip + kRows - 1; ++i) values[i] = rows[i] < 0 ? 0 : widen(column[rows[i]]);
+        for (int i = 0; i < kStrip + kRows - 1; ++i)
+          values[i] = rows[i] < 0 ? 0 : widen(column[rows[i]]);
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           const int tap = (tap_z * c.kernel[1] + first + row) * c.kernel[2] + tap_x;
@@ -124,13 +127,16 @@ INLINE void add_run(const Correlation& c, const Patch& patch, unsigned long long
   const int top = take(index, (target.size[1] + kRun - 1) / kRun) * kRun;
   const int z = take(index, target.size[0]), bottom = smaller(top + kRun, target.size[1]);
   const T* source = c.source.at<T>(index, patch.channel, 0);
-  const T* grads = target.at<T>(index, patch.channel, patch.copy) + z * target.stride[0] + x * target.stride[2];
+  const T* grads =
+      target.at<T>(index, patch.channel, patch.copy) + z * target.stride[0] + x * target.stride[2];
   const Index plane = offset_of(c, 0, z * c.stride[0] + c.origin[0] + patch.z * c.dilation[0]);
   Index columns[3];
 #pragma unroll
   for (int j = 0; j < 3; ++j) {
     const bool needed = plane >= 0 && patch.x + j < c.kernel[2];
-    columns[j] = needed ? offset_of(c, 2, x * c.stride[2] + c.origin[2] + (patch.x + j) * c.dilation[2]) : -1;
+    columns[j] =
+        needed ? offset_of(c, 2, x * c.stride[2] + c.origin[2] + (patch.x + j) * c.dilation[2])
+               : -1;
   }
   W values[3][3] = {};
   for (int y = top; y < bottom; ++y) {
@@ -141,7 +147,8 @@ INLINE void add_run(const Correlation& c, const Patch& patch, unsigned long long
 #pragma unroll
         for (int j = 0; j < 3; ++j) values[i][j] = values[i + 1][j];
       } else if (slides(c) || patch.y + i < c.kernel[1]) {
-        const Index row = offset_of(c, 1, y * c.stride[1] + c.origin[1] + (patch.y + i) * c.dilation[1]);
+        const Index row =
+            offset_of(c, 1, y * c.stride[1] + c.origin[1] + (patch.y + i) * c.dilation[1]);
 #pragma unroll
         for (int j = 0; j < 3; ++j)
           values[i][j] = (row | columns[j]) < 0 ? 0 : widen(source[plane + row + columns[j]]);
@@ -174,8 +181,10 @@ INLINE void depthwise_filter_runs(const SumRuns& a) {
   const Index part = index;
 
   W sums[kPatchSums] = {};
-  const Index runs = c.batch * c.target.size[0] * divide_up(c.target.size[1], kRun) * c.target.size[2];
-  for (Index run = part * slots + slot; output < outputs && run < runs; run += Index(a.parts) * slots)
+  const Index runs =
+      c.batch * c.target.size[0] * divide_up(c.target.size[1], kRun) * c.target.size[2];
+  for (Index run = part * slots + slot; output < outputs && run < runs;
+       run += Index(a.parts) * slots)
     add_run<T>(c, patch, run, sums);
 
   __shared__ W of_warp[kPatchSums][kWarps][kWarp];

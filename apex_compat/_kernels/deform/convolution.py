@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..windows import Window, blocks_for, stored_as, wide
+from ..windows import Window, blocks_for, must_repeat, stored_as, wide
 from .definition import Samples, as_matrix, as_rows
 from .launch import DIFFERENTIATE, SAMPLE, SCATTER, column_dtype
 
@@ -68,7 +68,7 @@ def _sampled_gradients(
     rows: Tensor, samples: Samples, weight: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, ...]:
     """The gradients of the image, offset, mask and matrix, in the layouts of the kernels."""
-    device, in_order = rows.device, torch.are_deterministic_algorithms_enabled()
+    device, in_order = rows.device, must_repeat()
     matrix = as_matrix(weight, samples.mask.size(1), rows.dtype)
     d_image = samples.mask.new_zeros(samples.image.shape) if wanted[0] else None
     d_offset = torch.empty_like(samples.offset) if wanted[1] or wanted[2] else None

@@ -126,7 +126,7 @@ def differentiate(samples: Samples, columns: Tensor, d_offset: Tensor, d_mask: T
 def scatter(samples: Samples, columns: Tensor, d_image: Tensor, in_order: bool) -> None:
     """Add the gradient in ``columns`` to ``d_image``, in a repeatable order if ``in_order``.
 
-    Here that needs no code: torch's ``index_add_`` obeys the setting that ``in_order`` comes from.
+    Here that is left to ``index_add_``, which obeys ``torch.use_deterministic_algorithms``.
     """
     corners = _corners(samples)
     weights = corners.along_y * corners.along_x * samples.mask

@@ -10,11 +10,14 @@ from torch import Tensor
 from ..runtime import Backend, Entry, Family, Kernel, Pointer, pack, struct
 from ..runtime.cuda import CudaBackend
 from ..runtime.devices import backend_for
-from ..windows import DTYPES, VARIANTS, Window, blocks_for, exact_values, lanes_for, wide
+from ..windows import DTYPES, VARIANTS, WARP, Window, blocks_for, exact_values, lanes_for, wide
 from . import definition
 from .definition import Samples
 
 FAMILY = Family("deform")
+
+#: ``kThreads`` in cuda/deform.cu.
+_THREADS = 128
 
 _SAMPLES = struct(
     "Samples",
@@ -28,7 +31,7 @@ _SAMPLES = struct(
 def _entry(function: str, args: str, pointers: str, numbers: str = "team", **options: Any) -> Entry:
     fields = dict.fromkeys(pointers.split(), Pointer) | dict.fromkeys(numbers.split(), c_int32)
     layout = struct(args, samples=_SAMPLES, **fields)
-    return Entry(function, layout, **{"variants": VARIANTS, **options})
+    return Entry(function, layout, threads=_THREADS, **{"variants": VARIANTS, **options})
 
 
 _SAMPLE = _entry("deform_sample", "SampleArgs", "columns")
@@ -38,9 +41,6 @@ _KEYS = _entry("deform_keys", "KeyArgs", "keys", "", variants=VARIANTS[2:], only
 _GATHER = _entry(
     "deform_gather", "GatherArgs", "columns d_image order starts", "images team", only="cuda"
 )
-
-#: With 16 bytes each, eight threads cover a cache line. With a float each, they cover a sector.
-_LARGEST_TEAM = 8
 
 
 def column_dtype(image: Tensor) -> torch.dtype:
@@ -63,24 +63,29 @@ def _packed(samples: Samples) -> Any:
     )
 
 
-def _launch(backend: Backend, entry: Entry, samples: Samples, teams: int, **fields: Any) -> None:
+def _launch(backend: Backend, entry: Entry, samples: Samples, pixels: int, **fields: Any) -> None:
+    """On CUDA, each group of each of ``pixels`` gets a team of threads."""
     image = samples.image
-    channels, per_pack = image.size(4), 16 // image.element_size()
-    in_packs = entry is not _SCATTER and channels % per_pack == 0
-    team = lanes_for(channels // per_pack if in_packs else channels, _LARGEST_TEAM)
+    groups, channels = image.shape[3:]
+    if entry is _SCATTER:
+        shares = max(min(channels, 8), channels // 8)  # eight floats fill a sector of L2
+    else:
+        packs, left_over = divmod(channels * image.element_size(), 16)
+        shares = channels if left_over else packs
+    team = lanes_for(shares, WARP)
     args = pack(entry.args, samples=_packed(samples), team=team, **fields)
-    backend.launch(entry, args, (image.dtype,), blocks_for(teams * team, entry.threads))
+    backend.launch(entry, args, (image.dtype,), blocks_for(pixels * groups * team, _THREADS))
 
 
 def _sample(backend: Backend, samples: Samples, columns: Tensor) -> None:
-    _launch(backend, _SAMPLE, samples, samples.mask.numel(), columns=columns)
+    _launch(backend, _SAMPLE, samples, len(columns), columns=columns)
 
 
 def _differentiate(
     backend: Backend, samples: Samples, columns: Tensor, d_offset: Tensor, d_mask: Tensor
 ) -> None:
     tensors = {"columns": columns, "d_offset": d_offset, "d_mask": d_mask}
-    _launch(backend, _DIFFERENTIATE, samples, d_mask.numel(), **tensors)
+    _launch(backend, _DIFFERENTIATE, samples, len(columns), **tensors)
 
 
 def _scatter(
@@ -89,7 +94,7 @@ def _scatter(
     if in_order and backend.target == "cuda":
         _gather(backend, samples, columns, d_image)
     else:
-        _launch(backend, _SCATTER, samples, samples.mask.numel(), columns=columns, d_image=d_image)
+        _launch(backend, _SCATTER, samples, len(columns), columns=columns, d_image=d_image)
 
 
 def _gather(backend: Backend, samples: Samples, columns: Tensor, d_image: Tensor) -> None:
@@ -101,13 +106,13 @@ def _gather(backend: Backend, samples: Samples, columns: Tensor, d_image: Tensor
 
     keys = d_image.new_empty(samples.mask.numel(), dtype=torch.int64)
     args = pack(_KEYS.args, samples=_packed(samples), keys=keys)
-    backend.launch(_KEYS, args, (d_image.dtype,), blocks_for(len(keys), _KEYS.threads))
+    backend.launch(_KEYS, args, (d_image.dtype,), blocks_for(len(columns) * groups, _THREADS))
     keys, order = keys.sort(stable=True)
     cells = torch.arange(images * groups * (height + 1) * (width + 1) + 1, device=keys.device)
     starts = torch.searchsorted(keys, cells, out_int32=True)
 
     tensors = {"columns": columns, "d_image": d_image, "order": order, "starts": starts}
-    _launch(backend, _GATHER, samples, images * height * width * groups, images=images, **tensors)
+    _launch(backend, _GATHER, samples, images * height * width, images=images, **tensors)
 
 
 def _example(

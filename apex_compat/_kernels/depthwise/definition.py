@@ -7,6 +7,7 @@ own 16-bit kernel.
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv3d_input, conv3d_weight
 
 from ..windows import Window, stored_as, wide
 
@@ -30,7 +31,7 @@ def input_gradient(
 ) -> Tensor:
     """The gradient of the input, in its dtype and memory format."""
     dtype = dtype or wide(input.dtype)
-    gradient = torch.nn.grad.conv3d_input(
+    gradient = conv3d_input(
         input.shape, weight.to(dtype), grad.to(dtype), *window[1:], input.size(1)
     )
     return stored_as(input, gradient)
@@ -42,7 +43,5 @@ def filter_gradients(
     """The gradients of the weight and the bias, in the input's wide dtype."""
     total = wide(input.dtype)
     grad, shape = grad.to(dtype or total), (grad.size(1), 1, *window.kernel)
-    d_weight = torch.nn.grad.conv3d_weight(
-        input.to(grad.dtype), shape, grad, *window[1:], input.size(1)
-    )
+    d_weight = conv3d_weight(input.to(grad.dtype), shape, grad, *window[1:], input.size(1))
     return d_weight.to(total), grad.sum((0, 2, 3, 4), dtype=total)

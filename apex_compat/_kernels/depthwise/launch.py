@@ -12,6 +12,7 @@ from ..runtime import Backend, Entry, Family, Kernel, Pointer, pack, struct
 from ..windows import (
     DTYPES,
     VARIANTS,
+    WARP,
     Window,
     blocks_for,
     dense,
@@ -88,7 +89,7 @@ def _correlate(
         return
     strips = target.numel() // target.size(3) * blocks_for(target.size(3), _STRIP)
     args = pack(_STRIPS.args, channels_last=_is_channels_last(target), **fields)
-    backend.launch(_STRIPS, args, (target.dtype,), blocks_for(strips, _STRIPS.threads))
+    backend.launch(_STRIPS, args, (target.dtype,), blocks_for(strips, _THREADS))
 
 
 def _filter_gradients(
@@ -99,11 +100,11 @@ def _filter_gradients(
         tiles, _scratch, parts = tiling(correlation)
         entry, fields, grid = _FILTER_TILES, {"tiling": tiles}, 1
     else:
-        across = lanes_for(outputs, 32) if _is_channels_last(input) else 1
+        across = lanes_for(outputs, WARP) if _is_channels_last(input) else 1
         depth, height, width = window.kernel
         blocks = blocks_for(outputs, across) * depth * blocks_for(height, 3) * blocks_for(width, 3)
         runs = grad.size(0) * grad.size(2) * blocks_for(grad.size(3), _RUN) * grad.size(4)
-        most = blocks_for(runs, _FILTER_RUNS.threads // across)
+        most = blocks_for(runs, _THREADS // across)
         parts = min(most, blocks_for(ENOUGH_BLOCKS, blocks))
         entry, fields, grid = _FILTER_RUNS, {"parts": parts, "across": across}, parts * blocks
     shape = (parts, math.prod(window.kernel) + 1, outputs // channels, channels)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import Kernel
+from ..windows import must_repeat
 
 #: Whether torch's kernel won, by kernel and by everything about its arguments but their values.
 torch_won: dict[Hashable, bool] = {}
@@ -36,8 +37,7 @@ def run_faster(kernel: Kernel, first: Tensor, *rest: Any) -> Any:
 
 def _has_rival(tensor: Tensor) -> bool:
     """A race can end differently in the next run, so a request for determinism rules it out."""
-    repeatable = torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
-    return _on_gpu(tensor) and tensor.numel() > 0 and not repeatable
+    return _on_gpu(tensor) and tensor.numel() > 0 and not must_repeat()
 
 
 def _on_gpu(tensor: Tensor) -> bool:

@@ -1,0 +1,41 @@
+"""What can be proved of the CUDA kernels without a GPU."""
+
+from pathlib import Path
+
+import pytest
+
+from apex_compat._kernels import deform, depthwise
+from apex_compat._kernels.deform.launch import DIFFERENTIATE, SAMPLE
+from apex_compat._kernels.diagnostics import families
+from tests.emulator import checks
+
+FAMILIES = [deform.FAMILY, depthwise.FAMILY]
+KERNELS = [kernel for family in FAMILIES for kernel in family.kernels]
+
+
+@pytest.mark.parametrize("capability", checks.ARCHITECTURES)
+@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+def test_compiles_without_spills(family, capability):
+    checks.assert_no_spills(family, capability)
+
+
+@pytest.mark.parametrize("capability", checks.ARCHITECTURES)
+def test_sampling_moves_sixteen_bytes_at_a_time(capability):
+    for entry, loads in ((SAMPLE.entries[0], 4), (DIFFERENTIATE.entries[0], 5)):
+        for variant in entry.variants:
+            ptx = checks.ptx_of(deform.FAMILY, entry, capability, variant)
+            assert checks.wide_accesses(ptx, "ld") >= loads, entry.symbol(variant)
+            assert checks.wide_accesses(ptx, "st") >= 1, entry.symbol(variant)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_has_no_data_race(kernel):
+    checks.assert_no_races(kernel)
+
+
+def test_doctor_finds_both_families():
+    assert set(FAMILIES) <= set(families())
+
+
+def test_clean_under_asan_and_ubsan():
+    checks.run_sanitized(Path(__file__).with_name("test_kernels.py"), "-k", "cpp or emulator")
