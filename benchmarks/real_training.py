@@ -28,17 +28,19 @@ Task = tuple[nn.Module, Loss, float]
 
 
 def resnet(device: torch.device) -> Task:
-    """On the handwritten digits that ship with scikit-learn (UCI, by Alpaydin and Kaynak)."""
+    """On 40 of the handwritten digits in scikit-learn (UCI, by Alpaydin and Kaynak)."""
     digits = load_digits()
     images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 8 - 1
-    images = F.interpolate(images, size=40, mode="bilinear").expand(-1, 3, -1, -1).to(device)
+    images = F.interpolate(images, size=32, mode="bilinear").expand(-1, 3, -1, -1).to(device)
     labels = torch.tensor(digits.target, device=device)
 
     def loss(model: nn.Module, step: int) -> Tensor:
-        chosen = torch.arange(10 * step, 10 * step + 10) % len(labels)
+        chosen = torch.arange(10 * step, 10 * step + 10) % 40
         return F.cross_entropy(model(images[chosen]).float(), labels[chosen])
 
-    return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10), loss, 5e-4
+    # Batches this small give noisy statistics, so batch norm keeps the pretrained ones.
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10).eval()
+    return model, loss, 2e-4
 
 
 def gpt2(device: torch.device) -> Task:
@@ -48,7 +50,7 @@ def gpt2(device: torch.device) -> Task:
     tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(device)
 
     def loss(model: nn.Module, step: int) -> Tensor:
-        window = tokens[:, 6 * step % 600 :][:, :16]
+        window = tokens[:, 12 * (step % 4) :][:, :13]
         return F.cross_entropy(model(window[:, :-1]).logits[0].float(), window[0, 1:])
 
     return AutoModelForCausalLM.from_pretrained(name).eval(), loss, 2e-5
@@ -91,7 +93,7 @@ def curve(task: Task, setup: str, steps: int, device: torch.device) -> list[floa
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--plot", help="write the curves to this image file")
     args = parser.parse_args()
     print(describe(args.device))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +11,8 @@ from apex_compat._forward.state import Region
 
 if TYPE_CHECKING:
     from apex_compat._forward.wrapper import CastForward
+
+_NO_ACCELERATOR = ("cpu", "meta")
 
 
 def opens_region(wrapper: CastForward, region: Region) -> bool:
@@ -37,8 +38,9 @@ def cast_output(wrapper: CastForward, result: Any, opened_region: bool) -> Any:
 
 def device_type(wrapper: CastForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """An accelerator's if the inputs or the weights are on one."""
-    given = [arg for arg in (*args, *kwargs.values()) if isinstance(arg, torch.Tensor)]
-    for tensor in (*given, *itertools.islice(wrapper.module.parameters(), 1)):
-        if tensor.device.type not in ("cpu", "meta"):
-            return tensor.device.type
+    for arg in [*args, *kwargs.values()]:
+        if isinstance(arg, torch.Tensor) and arg.device.type not in _NO_ACCELERATOR:
+            return arg.device.type
+    for param in wrapper.module.parameters():  # the first will do
+        return "cpu" if param.device.type in _NO_ACCELERATOR else param.device.type
     return "cpu"

@@ -7,7 +7,7 @@ are copied, never edited, and no iterator is consumed.
 import copy
 import dataclasses
 import types
-from collections import UserList, defaultdict, deque
+from collections import OrderedDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -53,7 +53,7 @@ class Mapper:
         if self._to_dtype is not None and callable(getattr(type(value), "to", None)):
             self._casts += 1
             return value.to(self._to_dtype)
-        if dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+        if _is_dataclass(value) or isinstance(value, types.SimpleNamespace):
             return self._copied(value)
         return value
 
@@ -101,7 +101,7 @@ class Mapper:
             changes = list(self._changes(value))
             if not changes:
                 return value
-            clone = self._open[key] = copy.copy(value)
+            clone = self._open[key] = _shallow_copy(value)
             if key in self._cyclic:  # again, so that the ways back lead to the copy
                 changes = list(self._changes(value))
         finally:
@@ -116,11 +116,11 @@ class Mapper:
 
     def _traceable(self, value: Any) -> Any:
         """`_copied` through constructors: torch.compile traces neither ``id`` nor ``copy``."""
-        if dataclasses.is_dataclass(value):
+        if _is_dataclass(value):
             names = [field.name for field in dataclasses.fields(value) if field.init]
             casts, fields = self._casts, {name: self(getattr(value, name)) for name in names}
             return value if self._casts == casts else type(value)(**fields)  # type: ignore[operator]
-        if isinstance(value, defaultdict | types.SimpleNamespace):
+        if isinstance(value, (defaultdict, types.SimpleNamespace)):
             return torch.compiler.disable(self._copied)(value)
         return self._remade(value) if isinstance(value, Mapping) else self._rebuilt(value)
 
@@ -129,6 +129,22 @@ class Mapper:
             casts, converted = self._casts, self(item)
             if self._casts != casts:
                 yield write, place, converted
+
+
+def _is_dataclass(value: Any) -> bool:
+    return hasattr(type(value), "__dataclass_fields__")
+
+
+def _shallow_copy(value: Any) -> Any:
+    ordered = isinstance(value, (OrderedDict, defaultdict))
+    if not isinstance(value, dict) or ordered or not hasattr(type(value), "__getattr__"):
+        return copy.copy(value)
+    # A dict that serves its keys as attributes tends to mislead the copy protocol.
+    clone = dict.__new__(type(value))
+    dict.update(clone, value)
+    if type(value).__dictoffset__:
+        vars(clone).update(vars(value))
+    return clone
 
 
 def _slots(value: Any) -> Iterator[tuple[Any, Any, Any]]:
@@ -140,7 +156,7 @@ def _slots(value: Any) -> Iterator[tuple[Any, Any, Any]]:
         yield from ((write, index, item) for index, item in enumerate(value))
     if type(value) not in (dict, list):
         attributes = dict(vars(value)) if type(value).__dictoffset__ else {}
-        if dataclasses.is_dataclass(value) and not attributes:  # it has slots
+        if _is_dataclass(value) and not attributes:  # it has slots
             attributes = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
         yield from ((object.__setattr__, name, item) for name, item in attributes.items())
 

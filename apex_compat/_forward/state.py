@@ -70,8 +70,6 @@ class ThreadState:
         new_context: a custom Function's context, between its creation and its ``forward``.
     """
 
-    __slots__ = ("effects", "forward_pass", "new_context", "record", "region")
-
     def __init__(self) -> None:
         self.record: Record | None = None
         self.region = OUTSIDE
@@ -85,6 +83,8 @@ class ThreadState:
 
 
 class _Local(threading.local):
+    __slots__ = ()  # without this, torch.compile before 2.5 cannot find `state`
+
     def __init__(self) -> None:
         self.state = ThreadState()
 

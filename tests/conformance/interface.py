@@ -2,6 +2,7 @@
 
 import types
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -235,6 +236,8 @@ def fp16_optimizer_dynamic(pkg, level, device):
 def fp16_optimizer_resume_from_apex(pkg, level, device):
     """apex pickles its scaler object here, so that class name is mapped to the package's own."""
     model, optimizer = manual_dynamic(pkg, device)
+    if torch.__version__ < "2.6":
+        pytest.skip("safe_globals cannot rename a class yet")
     scaler = (type(optimizer.loss_scaler), "apex.amp.scaler.LossScaler")
     with torch.serialization.safe_globals([scaler]):
         checkpoint = torch.load(CHECKPOINTS / "fp16_optimizer.pt", device, weights_only=True)

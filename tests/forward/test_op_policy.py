@@ -76,6 +76,7 @@ def dtype_under_cudas_own_rules(op):
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="older fake tensors may need a real GPU")
 @pytest.mark.parametrize("name", OPS)
 def test_the_cpu_sees_the_dtypes_that_cuda_would(name):
     expected = dtype_under_cudas_own_rules(OPS[name])
