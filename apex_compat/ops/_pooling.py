@@ -10,6 +10,9 @@ from apex_compat._kernels.windows import wide
 
 from . import _checks
 
+#: Older releases fail an internal assertion when only the weights of a bag need a gradient.
+_BAG_NEEDS_TABLE_GRADIENT = torch.__version__ < "2.7"
+
 
 class Pooling(NamedTuple):
     """The options of ``dcn_v2_pooling``, in its order."""
@@ -58,6 +61,9 @@ def pool(input: Tensor, rois: Tensor, offset: Tensor | None, p: Pooling) -> tupl
     kept = exists[..., None, None] & y.kept[..., None] & x.kept[..., None, :]
     count = kept.count_nonzero((-2, -1)) // 4
     weight = y.weight[..., None] * x.weight[..., None, :] / count.clamp(min=1)[..., None, None]
+
+    if _BAG_NEEDS_TABLE_GRADIENT and weight.requires_grad and not table.requires_grad:
+        table = table + weight[:0].sum()
 
     # A weighted bag never holds the samples of all channels at once, as indexing would.
     bags = torch.where(kept, row, len(table) - 1).flatten(4).flatten(0, 3)

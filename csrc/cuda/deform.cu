@@ -8,6 +8,19 @@
 
 constexpr int kThreads = 128;
 
+// Written as an assignment, this store is split into four for some kernels before sm_100.
+INLINE void write_16_bytes(void* to, uint4 words) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+               :
+               : "l"(__cvta_generic_to_global(to)), "r"(words.x), "r"(words.y), "r"(words.z),
+                 "r"(words.w)
+               : "memory");
+#else
+  *static_cast<uint4*>(to) = words;
+#endif
+}
+
 // kCount channels in one access: 16 bytes, or a single element.
 template <class T, int kCount>
 struct Pack {
@@ -20,7 +33,7 @@ struct Pack {
 
   INLINE void write(T* to) const {
     if constexpr (kCount == 1) *to = values[0];
-    else *reinterpret_cast<uint4*>(to) = bit_cast<uint4>(*this);
+    else write_16_bytes(to, bit_cast<uint4>(*this));
   }
 
   INLINE Wide<T> operator[](int i) const { return widen(values[i]); }
@@ -30,7 +43,7 @@ template <class T>
 constexpr int kPacked = 16 / sizeof(T);
 
 template <class T>
-INLINE bool can_pack(const Samples& s, const T* columns) {
+INLINE bool can_pack(const Samples& s, const void* columns) {
   const Index addresses = reinterpret_cast<Index>(s.image) | reinterpret_cast<Index>(columns);
   return s.channels % kPacked<T> == 0 && addresses % 16 == 0;
 }
@@ -57,8 +70,8 @@ INLINE void each_tap_of(const Samples& s, unsigned team, const Visit& visit) {
 // Writes this thread's share of a sample's columns. With kSums, first adds the products of what
 // they held with each corner to `sums`.
 template <class T, int kCount, bool kSums>
-INLINE void blend_packs(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row,
-                        Wide<T> (&sums)[4]) {
+INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row,
+                  Wide<T> (&sums)[4]) {
   using Channels = Pack<T, kCount>;
   const T* image = static_cast<const T*>(s.image);
   for (int c = me.lane * kCount; c < s.channels; c += me.size * kCount) {
@@ -81,36 +94,35 @@ INLINE void blend_packs(const Samples& s, const Cell<Wide<T>>& cell, Member me, 
   }
 }
 
-template <class T, bool kSums>
-INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row,
-                  Wide<T> (&sums)[4]) {
-  if (can_pack(s, row)) blend_packs<T, kPacked<T>, kSums>(s, cell, me, row, sums);
-  else blend_packs<T, 1, kSums>(s, cell, me, row, sums);
+template <class T, int kCount>
+INLINE void sample_packs(const SampleArgs& a, Member me) {
+  using W = Wide<T>;
+  const Samples& s = a.samples;
+  each_tap_of<W>(s, me.team, [&](Index sample, const Cell<W>& cell) {
+    W unused[4] = {};
+    blend<T, kCount, false>(s, cell, me, static_cast<T*>(a.columns) + sample * s.channels, unused);
+  });
 }
 
 template <class T>
 INLINE void deform_sample(const SampleArgs& a) {
-  using W = Wide<T>;
-  const Samples& s = a.samples;
   const Member me(a.team);
-  if (!has_work(s, me)) return;
-  each_tap_of<W>(s, me.team, [&](Index sample, const Cell<W>& cell) {
-    W unused[4] = {};
-    blend<T, false>(s, cell, me, static_cast<T*>(a.columns) + sample * s.channels, unused);
-  });
+  if (!has_work(a.samples, me)) return;
+  if (can_pack<T>(a.samples, a.columns)) sample_packs<T, kPacked<T>>(a, me);
+  else sample_packs<T, 1>(a, me);
 }
 
 // The sums over channels go through shuffles, so this needs no atomics and is deterministic.
-template <class T>
-INLINE void deform_differentiate(const DifferentiateArgs& a) {
+template <class T, int kCount>
+INLINE void differentiate_packs(const DifferentiateArgs& a, Member me) {
   using W = Wide<T>;
   const Samples& s = a.samples;
-  const Member me(a.team);
   // Spare threads stay, because a shuffle takes the whole warp.
   const bool active = has_work(s, me);
   each_tap_of<W>(s, active ? me.team : 0, [&](Index sample, const Cell<W>& cell) {
+    T* row = static_cast<T*>(a.columns) + sample * s.channels;
     W sums[4] = {};
-    if (active) blend<T, true>(s, cell, me, static_cast<T*>(a.columns) + sample * s.channels, sums);
+    if (active) blend<T, kCount, true>(s, cell, me, row, sums);
     Slopes<W> slopes = slopes_of(cell, sums);
     for (int distance = me.size / 2; distance > 0; distance /= 2) {
       slopes.value += __shfl_xor_sync(kAllLanes, slopes.value, distance);
@@ -119,6 +131,13 @@ INLINE void deform_differentiate(const DifferentiateArgs& a) {
     }
     if (active && me.lane == 0) write_gradients(a, sample, cell.mask, slopes);
   });
+}
+
+template <class T>
+INLINE void deform_differentiate(const DifferentiateArgs& a) {
+  const Member me(a.team);
+  if (can_pack<T>(a.samples, a.columns)) differentiate_packs<T, kPacked<T>>(a, me);
+  else differentiate_packs<T, 1>(a, me);
 }
 
 // The input's gradient by atomics. L2 resolves them a 32-byte sector at a time, so neighbouring
@@ -190,9 +209,10 @@ INLINE void gather(const GatherArgs& a, Member me, Index key) {
   for (int c = me.lane * kCount; c < s.channels; c += me.size * kCount) {
     W sums[kCount] = {};
     bool any = false;
-#pragma unroll
+#pragma unroll 1
     for (int corner = 0; corner < 4; ++corner) {
       const int* start = a.starts + key - corner / 2 * (s.size[1] + 1) - corner % 2;
+#pragma unroll 2
       for (int i = start[0], end = start[1]; i < end; ++i) {
         const Index sample = a.order[i];
         const Step<W> down(offset[2 * sample]), right(offset[2 * sample + 1]);
@@ -207,8 +227,14 @@ INLINE void gather(const GatherArgs& a, Member me, Index key) {
     }
     if (!any) return;
     W* to = static_cast<W*>(a.d_image) + me.team * s.channels + c;
+    constexpr int kWide = kCount == 1 ? 1 : kPacked<W>;
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) to[k] += sums[k];
+    for (int first = 0; first < kCount; first += kWide) {
+      auto total = Pack<W, kWide>::read(to + first);
+#pragma unroll
+      for (int k = 0; k < kWide; ++k) total.values[k] += sums[first + k];
+      total.write(to + first);
+    }
   }
 }
 
@@ -221,6 +247,6 @@ INLINE void deform_gather(const GatherArgs& a) {
   if (image >= a.images) return;
   const Index plane = image * s.groups + me.team % s.groups;
   const Index key = key_of(s, plane, row % s.size[0], pixel % s.size[1]);
-  if (can_pack(s, static_cast<const T*>(a.columns))) gather<T, kPacked<T>>(a, me, key);
+  if (can_pack<T>(s, a.columns)) gather<T, kPacked<T>>(a, me, key);
   else gather<T, 1>(a, me, key);
 }

@@ -34,6 +34,8 @@ TILING = struct(
 
 #: ``kOutputs`` in cpu/depthwise.cpp.
 _ROW_MULTIPLE = 8
+#: The widest vector of any CPU.
+_SLOT_BYTES = 64
 #: The points of a box, which should stay in a core's L2 cache at one vector each.
 BOX_POINTS = 6144
 
@@ -76,9 +78,12 @@ def tiling(c: Any) -> tuple[Any, Tensor, int]:
     span = tuple((k - 1) * d for k, d in zip(c.kernel, c.dilation, strict=True))
     tile, box = _tile_and_box(size, tuple(c.stride), span, BOX_POINTS // copies)
     tiles = c.batch * math.prod(map(blocks_for, size, tile))
-    workers = min(torch.get_num_threads(), tiles * blocks_for(c.channels, 8))
     slots = math.prod(tile) + copies * (math.prod(box) + 2 * math.prod(c.kernel))
-    scratch = torch.empty((workers, slots, 64), dtype=torch.uint8, device="cpu")
+    # Many threads on a small input would otherwise need more memory than an fp32 copy of it.
+    per_channel = max(volume.copies * math.prod(volume.size) for volume in (c.source, c.target))
+    affordable = 4 * c.batch * c.channels * per_channel // (slots * _SLOT_BYTES)
+    workers = min(torch.get_num_threads(), max(2, affordable))
+    scratch = torch.empty((workers, slots, _SLOT_BYTES), dtype=torch.uint8, device="cpu")
     return TILING(scratch.data_ptr(), slots, workers, tile, box), scratch, tiles
 
 
