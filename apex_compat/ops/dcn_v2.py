@@ -44,17 +44,14 @@ def dcn_v2_conv(
         mask: like ``offset``, with one channel for each pair.
         weight: [output channels, channels, kernel height, kernel width].
     """
-    _checks.no_tangents([input, offset, mask, weight, bias])
-    return torch.ops.apex_compat.deform_conv2d(
-        input,
-        offset,
-        mask,
-        weight,
-        bias,
+    window = (
         per_axis("stride", stride, 2),
         per_axis("padding", padding, 2),
         per_axis("dilation", dilation, 2),
-        deformable_groups,
+    )
+    _checks.no_tangents([input, offset, mask, weight, bias])
+    return torch.ops.apex_compat.deform_conv2d(
+        input, offset, mask, weight, bias, *window, deformable_groups
     )
 
 
@@ -96,16 +93,9 @@ class DCNv2(nn.Module):
         """`dcn_v2_conv` in a form that TorchScript can compile."""
         if not torch.jit.is_scripting():
             _checks.no_tangents([input, offset, mask, self.weight, self.bias])
+        options = (self.stride, self.padding, self.dilation, self.deformable_groups)
         return torch.ops.apex_compat.deform_conv2d(
-            input,
-            offset,
-            mask,
-            self.weight,
-            self.bias,
-            self.stride,
-            self.padding,
-            self.dilation,
-            self.deformable_groups,
+            input, offset, mask, self.weight, self.bias, *options
         )
 
     def extra_repr(self) -> str:
@@ -202,9 +192,9 @@ class DCNv2Pooling(nn.Module):
         return self._pool(input, rois, offset, self.no_trans)
 
     def _pool(self, input: Tensor, rois: Tensor, offset: Tensor | None, no_trans: bool) -> Tensor:
-        sizes = (self.spatial_scale, self.pooled_size, self.output_dim)
+        bins = (self.spatial_scale, self.pooled_size, self.output_dim, no_trans)
         sampling = (self.group_size, self.part_size, self.sample_per_part, self.trans_std)
-        return dcn_v2_pooling(input, rois, offset, *sizes, no_trans, *sampling)
+        return dcn_v2_pooling(input, rois, offset, *bins, *sampling)
 
 
 class DCNPooling(DCNv2Pooling):
