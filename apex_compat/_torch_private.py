@@ -6,6 +6,7 @@ that needs it, with a warning.
 
 import functools
 import operator
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -22,11 +23,13 @@ __all__ = [
     "available",
     "current_node",
     "current_raw_stream",
+    "fall_through",
     "forward_pre_hooks",
     "function_of",
     "graph_task_id",
     "has_kernel",
     "has_state_dict_hook",
+    "has_step_hooks",
     "in_backward",
     "is_functional_tensor_op",
     "note_step_called",
@@ -40,6 +43,7 @@ __all__ = [
     "uncompiled",
     "unshare_children",
     "version",
+    "without_key",
 ]
 
 
@@ -113,6 +117,22 @@ def is_functional_tensor_op(op: Any) -> bool:
     return not schema.is_mutable and "Dimname" not in op.name() and "name" not in op.name()
 
 
+def without_key(key: Any) -> Any:
+    """A context in which ops skip a dispatch key, and which torch.compile does not record."""
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key))
+
+
+def fall_through(op: Any, key: Any, keyset: Any, args: Any, kwargs: Any) -> Any:
+    """From an op's kernel for ``key``, do what the op does when it has no such kernel."""
+    if not (keyset.has(DispatchKey.PythonDispatcher) or keyset.has(DispatchKey.PythonTLSSnapshot)):
+        return op.redispatch(keyset.remove(key), *args, **kwargs)
+    # While tracing, that would start over and reach the same kernel again.
+    if has_kernel(op.name(), "CompositeImplicitAutograd"):
+        return op.decompose(*args, **kwargs)  # its parts must still meet the key
+    with without_key(key):
+        return op(*args, **kwargs)
+
+
 def has_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> bool:
     return hook in module._state_dict_hooks.values()
 
@@ -133,6 +153,17 @@ def unshare_children(shallow_copy: torch.nn.Module) -> None:
 def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
     """The module inside what ``torch.compile`` returned, or the module itself."""
     return getattr(module, "_orig_mod", module)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Whether any code is registered to run before or after this optimizer's ``step``."""
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or module._global_optimizer_pre_hooks
+        or module._global_optimizer_post_hooks
+    )
 
 
 def note_step_called(optimizer: Any) -> None:

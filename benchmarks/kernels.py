@@ -26,6 +26,7 @@ CASES = {
     step.FINGERPRINT: [H],
     step.ADOPT_EDITS: [H, F],
     updates.ADAM: [F, F, F, F, H, None],
+    updates.ADOPTING[updates.ADAM]: [H, F, F, F, H, None],
     updates.SGD: [F, F, F, H],
     updates.ADAGRAD: [F, F, F, H],
     updates.NOVOGRAD: [F, F, F, H],

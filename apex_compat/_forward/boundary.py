@@ -41,6 +41,6 @@ def device_type(wrapper: CastForward, args: tuple[Any, ...], kwargs: dict[str, A
     for arg in [*args, *kwargs.values()]:
         if isinstance(arg, torch.Tensor) and arg.device.type not in _NO_ACCELERATOR:
             return arg.device.type
-    for param in wrapper.module.parameters():  # the first will do
+    for param in wrapper.original.parameters():  # the first will do
         return "cpu" if param.device.type in _NO_ACCELERATOR else param.device.type
     return "cpu"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from apex_compat import _torch_private
-from apex_compat._forward import boundary, layers, refusals, repair, state
+from apex_compat._forward import boundary, layers, refusals, repair, state, traced
 from apex_compat._forward.layers import Layer
 from apex_compat._forward.nested import tensors_in
 from apex_compat._forward.records import process
@@ -31,17 +31,24 @@ _forward_passes = itertools.count(1)
 
 def outermost(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs) -> Any:
     """A call from outside any wrapped module."""
+    if torch.compiler.is_compiling():  # torch.export, which runs this code on fake tensors
+        return traced.call(wrapper, args, kwargs)
     record, training = wrapper.record, wrapper.module.training
     thread.forward_pass = next(_forward_passes)
+    if thread.region.dtype is not None:  # amp.autocast or amp.init may span many steps
+        torch.clear_autocast_cache()
     if not _torch_private.in_backward():
         record.called_directly = True
-        _before_forward_pass(wrapper)
+        if wrapper.original is wrapper.module:
+            before_forward_pass(wrapper)
     elif record.nested_in is not None and not record.called_directly:
         # Recomputed from somewhere that replay does not see, such as a tensor hook.
         with state.entered(record.nested_in):
             return _at_boundary(wrapper, thread, training, args, kwargs)
     # Other arguments, such as labels, may well take another branch.
-    kind = (training, len(args), *kwargs) if len(record.settled) < _MAX_KINDS_OF_CALL else training
+    kind: Hashable = (training, *map(type, args), *kwargs, *map(type, kwargs.values()))
+    if len(record.settled) >= _MAX_KINDS_OF_CALL:
+        kind = training
     with state.entered(state.on_device(boundary.device_type(wrapper, args, kwargs))):
         return _at_boundary(wrapper, thread, kind, args, kwargs)
 
@@ -64,16 +71,19 @@ def nested(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs
 
 def layer(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs) -> Any:
     """Run the module's own ``forward``, on inputs that fit its weights."""
-    module, record, region = wrapper.module, wrapper.record, thread.region
+    module, record, region = wrapper.original, wrapper.record, thread.region
     if wrapper.layer is Layer.RECURRENT:
         args, kwargs = layers.recurrent_arguments(module, region.device_type, args, kwargs)
     if wrapper.layer is not None and region.dtype is not None:
         record.uses = record.uses + 1 if record.last_pass == thread.forward_pass else 1
         record.last_pass = thread.forward_pass
         if record.uses >= layers.SHARE_FROM_USE:
-            return layers.call_sharing_weights(wrapper.run, args, kwargs)
+            return layers.call_sharing_weights(module, record, wrapper.run, args, kwargs)
     elif wrapper.layer is Layer.PLAIN and (half := wrapper.policy.half_dtype) is not None:
-        return layers.call_with_weights(module, half, wrapper.run, args, kwargs)
+        if not region.paused and layers.needs_autocast(module, args):
+            with state.entered(state.casting(region.device_type, half)):
+                return wrapper.run(*args, **kwargs)
+        args = layers.matched_operands(module, args)
     return wrapper.run(*args, **kwargs)
 
 
@@ -95,8 +105,9 @@ def explain(wrapper: CastForward, error: Exception) -> None:
     refusals.explain(error, record, reason)
 
 
-def _before_forward_pass(wrapper: CastForward) -> None:
-    if wrapper.policy.half_dtype is None or torch.compiler.is_compiling() or torch.jit.is_tracing():
+def before_forward_pass(wrapper: CastForward) -> None:
+    """Bring the weights up to date, and guard the running statistics."""
+    if wrapper.policy.half_dtype is None or torch.jit.is_tracing():
         return
     if process.before_call is not None:
         process.before_call()

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 
 from apex_compat._forward import refusals, state
-from apex_compat._forward.repair import Widened, version, without_autocast
+from apex_compat._forward.nested import tensors_in
+from apex_compat._forward.repair import Widened, may_be_statistics, version, without_autocast
 from apex_compat._policy import HALF_DTYPES
 
 _ATTEMPT = "_amp_attempt"
 _FORWARD_WAS_FP32 = "_amp_forward_was_fp32"
+_TENSOR_HOLDERS = (torch.Tensor, list, tuple)
 _FIX = (
     "Decorate its forward with torch.amp.custom_fwd(cast_inputs=torch.float32) and its backward "
     "with torch.amp.custom_bwd, or call amp.keep_fp32() on the module."
@@ -20,7 +22,7 @@ _FIX = (
 class _Attempt:
     """What a call was given, and whether it has left any trace yet."""
 
-    __slots__ = ("_effects", "_given", "_versions", "saved")
+    __slots__ = ("_effects", "_given", "_statistics", "_versions", "saved")
 
     def __init__(self, args: Iterable[Any]) -> None:
         self.saved: tuple[Any, ...] | None = None
@@ -28,11 +30,19 @@ class _Attempt:
         self._given: list[torch.Tensor] = []
         self._versions: list[int | None] = []
         self.was_given(args)
+        first_call = state.local.state.region.watched
+        self._statistics = [
+            (t, t.clone()) for t in self._given if first_call and may_be_statistics(t)
+        ]
 
     def was_given(self, values: Iterable[Any]) -> None:
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
+        tensors = tensors_in([value for value in values if isinstance(value, _TENSOR_HOLDERS)])
         self._given += tensors
         self._versions += map(version, tensors)
+
+    def restore_statistics(self) -> None:
+        for tensor, values in self._statistics:
+            tensor.data.copy_(values)
 
     def saw_half(self) -> bool:
         return any(tensor.dtype in HALF_DTYPES for tensor in self._given)
@@ -82,12 +92,12 @@ def forward(
 def backward(function: type, ctx: Any, run: Callable[..., Any], grads: tuple[Any, ...]) -> Any:
     """Call ``run``, its ``backward``, and if need be again with all its tensors in fp32."""
     attributes = vars(ctx)
-    attempt = _Attempt((*grads, *attributes.values()))
+    kept = {key: value for key, value in attributes.items() if _holds_tensors(key, value)}
+    attempt = _Attempt((*grads, *kept.values()))
 
     def in_fp32() -> Any:
         widened = Widened()
         attempt.saved = widened(ctx.saved_tensors)
-        kept = {key: value for key, value in attributes.items() if isinstance(value, torch.Tensor)}
         attributes.update(widened(kept))
         try:
             with without_autocast():
@@ -102,6 +112,10 @@ def backward(function: type, ctx: Any, run: Callable[..., Any], grads: tuple[Any
         return _run(function, "backward", attempt, lambda: run(*grads), in_fp32)
     finally:
         attributes.pop(_ATTEMPT, None)
+
+
+def _holds_tensors(name: str, value: Any) -> bool:
+    return isinstance(value, _TENSOR_HOLDERS) and not name.startswith("_amp_")
 
 
 def _run(
@@ -131,6 +145,7 @@ def _run(
             )
             refusals.explain(error, record, reason)
             raise
+        attempt.restore_statistics()
         try:
             result = in_fp32()
         except refusals.ERRORS as second_error:

@@ -4,6 +4,7 @@ Only calls that torch would refuse are changed, so what ran under apex keeps its
 """
 
 import enum
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,8 @@ import torch
 from torch import nn
 
 from apex_compat import _torch_private
-from apex_compat._forward import state
 from apex_compat._forward.nested import Mapper
+from apex_compat._forward.records import Record
 from apex_compat._policy import HALF_DTYPES
 
 Forward = Callable[..., Any]
@@ -36,7 +37,7 @@ def classify(module: nn.Module, hidden: bool) -> Layer | None:
     """A user's ``forward`` may mix dtypes on purpose, so it is left to repair."""
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return Layer.RECURRENT
-    if _weight_dtype(module) is None:
+    if isinstance(module, torch.jit.ScriptModule) or _weight_dtype(module) is None:
         return None
     home = getattr(type(module).forward, "__module__", None) or ""
     built_in = home.startswith("torch.nn.") and home != "torch.nn.modules.loss"
@@ -46,28 +47,20 @@ def classify(module: nn.Module, hidden: bool) -> Layer | None:
 
 
 def is_passive(module: nn.Module) -> bool:
-    """Whether it is one of torch's activations or the like, which take any dtype."""
+    """Whether it is a container, or takes any dtype as torch's activations do."""
+    if inspect.getattr_static(module, "forward") is nn.Module.forward:
+        return True
     return type(module).__module__ in _PASSIVE and not any(True for _ in module.parameters())
 
 
-def call_with_weights(
-    module: nn.Module, half: torch.dtype, forward: Forward, args: tuple[Any, ...], kwargs: Any
-) -> Any:
-    """A half layer casts fp32 operands. An fp32 layer runs half operands under autocast."""
-    weight = _weight_dtype(module)
-    if len(args) == 1 and getattr(args[0], "dtype", None) is weight:
-        return forward(*args, **kwargs)
-    if weight in HALF_DTYPES:
-        args = matched_operands(module, args)
-    elif weight is torch.float32 and args and getattr(args[0], "dtype", None) in HALF_DTYPES:
-        region = state.local.state.region
-        if not region.paused:
-            with state.entered(state.casting(region.device_type, half)):
-                return forward(*args, **kwargs)
-    return forward(*args, **kwargs)
+def needs_autocast(module: nn.Module, args: tuple[Any, ...]) -> bool:
+    """Whether an fp32 layer is being given half."""
+    given_half = bool(args) and getattr(args[0], "dtype", None) in HALF_DTYPES
+    return given_half and _weight_dtype(module) is torch.float32
 
 
 def matched_operands(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A half layer's operands in its dtype."""
     weight = _weight_dtype(module)
     if weight not in HALF_DTYPES:
         return args
@@ -83,16 +76,28 @@ def recurrent_arguments(
         return args, kwargs
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
-    return Mapper(lambda tensor: _to(tensor, dtype))((args, kwargs))
+    cast = Mapper(lambda tensor: _to(tensor, dtype))
+    named = {name: cast(arg) if name in ("input", "hx") else arg for name, arg in kwargs.items()}
+    return (*cast(args[:2]), *args[2:]), named
 
 
-def call_sharing_weights(forward: Forward, args: tuple[Any, ...], kwargs: Any) -> Any:
+def call_sharing_weights(
+    module: nn.Module, record: Record, forward: Forward, args: tuple[Any, ...], kwargs: Any
+) -> Any:
     """Run a layer that is being used in a loop, with autocast's weight cache on.
 
     Without it, a decoder of 500 steps would keep 500 half copies of its weights for backward.
     """
     if not torch.is_grad_enabled() or torch.is_autocast_cache_enabled():
         return forward(*args, **kwargs)
+    version = sum(map(_torch_private.version, module.parameters(recurse=False)))
+    if record.uses > SHARE_FROM_USE and version != record.weights_version:
+        torch.clear_autocast_cache()
+    record.weights_version = version
+    # The cache takes any leaf for a weight, also an input that the loop goes on to edit.
+    args, kwargs = Mapper(lambda t: t.view_as(t) if t.is_leaf and t.requires_grad else t)(
+        (args, kwargs)
+    )
     torch.set_autocast_cache_enabled(True)
     try:
         return forward(*args, **kwargs)

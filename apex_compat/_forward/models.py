@@ -1,6 +1,5 @@
 """Putting a model under a policy, and taking it out again."""
 
-import inspect
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -34,10 +33,11 @@ def prepare(model: nn.Module, policy: Policy, roots: Sequence[nn.Module] = ()) -
     """
     found = modules_of(model)
     islands = {id(inner) for f in found if _is_marked(f.module) for inner in f.module.modules()}
-    if policy.model_dtype is not None:
-        for _, module, hidden in found:
-            if not hidden:
-                _cast(module, policy, id(module) in islands)
+    kept = {id(p) for f in found if id(f.module) in islands for p in f.module.parameters()}
+    for _, module, hidden in found if policy.model_dtype is not None else ():
+        tied_to_island = not kept.isdisjoint(map(id, module.parameters(recurse=False)))
+        if not (hidden or tied_to_island or id(module) in islands):
+            _cast(module, policy)
     records = []
     for item in found:
         wrapper = _wrap(item, policy, root=any(item.module is m for m in (model, *roots)))
@@ -96,8 +96,8 @@ def _is_marked(module: nn.Module) -> bool:
     return _KEEP_FP32 in vars(module) or isinstance(module, tuple(process.fp32_classes))
 
 
-def _cast(module: nn.Module, policy: Policy, island: bool) -> None:
-    if island or (policy.keep_batchnorm_fp32 and weights.is_affine_batchnorm(module)):
+def _cast(module: nn.Module, policy: Policy) -> None:
+    if policy.keep_batchnorm_fp32 and weights.is_affine_batchnorm(module):
         return
     assert policy.model_dtype is not None
     weights.cast_module(module, policy.model_dtype)
@@ -114,8 +114,6 @@ def _wrap(found: Found, policy: Policy, root: bool) -> CastForward | None:
         earlier.detach()
     if not root and (policy.half_dtype is None or isinstance(module, torch.jit.ScriptModule)):
         return None
-    if inspect.getattr_static(module, "forward") is nn.Module.forward:
-        return None  # a container, such as ModuleList
     layer = layers.classify(module, hidden) if policy.half_dtype is not None else None
     wrapper = CastForward(module, policy, name, root=root, layer=layer)
     wrapper.attach()

@@ -6,6 +6,7 @@ are copied, never edited, and no iterator is consumed.
 
 import copy
 import dataclasses
+import operator
 import types
 from collections import OrderedDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -50,26 +51,28 @@ class Mapper:
             return self._copied(value)
         if isinstance(value, Mapping):
             return self._copied(value) if getattr(value, "__dict__", None) else self._remade(value)
+        if _is_dataclass(value) or isinstance(value, types.SimpleNamespace):
+            return self._copied(value)
         if self._to_dtype is not None and callable(getattr(type(value), "to", None)):
             self._casts += 1
             return value.to(self._to_dtype)
-        if _is_dataclass(value) or isinstance(value, types.SimpleNamespace):
-            return self._copied(value)
         return value
 
     def write_back(self) -> None:
-        """Repeat on the caller's dicts and lists whatever was done to our copies of them."""
+        """Repeat on the caller's containers whatever was done to our copies of them."""
         originals = {id(clone): original for original, clone, _ in self._copies}
         for original, clone, given in self._copies:
-            if isinstance(clone, dict):
-                for key in given.keys() - clone.keys():
-                    del original[key]
-                for key, item in clone.items():
-                    if key not in given or item is not given[key]:
-                        original[key] = originals.get(id(item), item)
-            elif list(map(id, clone)) != list(map(id, given)):
-                before = dict(zip(map(id, given), original, strict=False))
-                original[:] = [before.get(id(item), item) for item in clone]
+            now = {(write, place): item for write, place, item in _slots(clone)}
+            if isinstance(clone, (list, deque)) and len(now) != len(given):
+                before = dict(zip(map(id, given.values()), original, strict=False))
+                original.clear()
+                original.extend(before.get(id(item), item) for item in clone)
+                continue
+            for write, place in given.keys() - now.keys():
+                (operator.delitem if write is _set_item else object.__delattr__)(original, place)
+            for (write, place), item in now.items():
+                if (write, place) not in given or item is not given[write, place]:
+                    write(original, place, originals.get(id(item), item))
 
     def _rebuilt(self, value: Any) -> Any:
         casts, items = self._casts, [self(item) for item in value]
@@ -108,10 +111,7 @@ class Mapper:
             del self._open[key]
         for write, place, item in changes:
             write(clone, place, item)
-        if isinstance(value, (dict, list)):
-            self._copies.append(
-                (value, clone, dict(clone) if isinstance(clone, dict) else clone[:])
-            )
+        self._copies.append((value, clone, {(w, place): item for w, place, item in _slots(clone)}))
         return clone
 
     def _traceable(self, value: Any) -> Any:
@@ -147,10 +147,14 @@ def _shallow_copy(value: Any) -> Any:
     return clone
 
 
+def _set_item(mapping: dict[Any, Any], key: Any, item: Any) -> None:
+    (OrderedDict if isinstance(mapping, OrderedDict) else dict).__setitem__(mapping, key, item)
+
+
 def _slots(value: Any) -> Iterator[tuple[Any, Any, Any]]:
     """Each item and attribute, with a setter that a frozen or checking subclass cannot refuse."""
     if isinstance(value, dict):
-        yield from ((dict.__setitem__, key, item) for key, item in dict.items(value))
+        yield from ((_set_item, key, item) for key, item in dict.items(value))
     elif isinstance(value, (list, deque)):
         write = list.__setitem__ if isinstance(value, list) else deque.__setitem__
         yield from ((write, index, item) for index, item in enumerate(value))

@@ -65,12 +65,9 @@ def _kernel(
     op: Any, cast: Cast, device_type: str, key: Any, keyset: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if state.local.state.region.dtype is None:
-        return op.redispatch(keyset.remove(key), *args, **kwargs)
-    torch.set_autocast_enabled(device_type, False)
-    try:
+        return _torch_private.fall_through(op, key, keyset, args, kwargs)
+    with _torch_private.without_key(key):
         return op(*cast(args, torch.get_autocast_dtype(device_type)), **kwargs)
-    finally:
-        torch.set_autocast_enabled(device_type, True)
 
 
 def _each(args: Sequence[Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:

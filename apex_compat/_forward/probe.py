@@ -1,5 +1,6 @@
 """Finding the first module whose output is not finite. It runs only once something is wrong."""
 
+import math
 from typing import Any
 
 from torch import nn
@@ -39,4 +40,4 @@ class NonFiniteProbe:
 
 def _finite(value: Any) -> bool:
     dense = (t for t in tensors_in(value) if t.is_floating_point() and not t.is_sparse)
-    return all(bool(tensor.isfinite().all()) for tensor in dense)
+    return all(bool((tensor < math.inf).all()) for tensor in dense)  # masks use -inf on purpose

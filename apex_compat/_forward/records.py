@@ -26,6 +26,7 @@ class Record:
     Attributes:
         name: the module's path from its model, such as ``Net.encoder.0``.
         kind: its class name.
+        is_block: whether it stands for an ``amp.autocast`` block instead of a module.
         settled: the kinds of call that were watched once and needed no repair.
         needs_watch: whether an op in its own code had to be repaired.
         fp32_functions: the (Function class, "forward" or "backward") that go straight to fp32.
@@ -34,10 +35,12 @@ class Record:
         called_directly: whether it has been the outermost call of a forward pass.
         called_in_island: whether a forward pass has called it with autocast turned off.
         last_pass, uses: the latest outermost call that used it, and how often.
+        weights_version: tells whether its weights were edited between those uses.
     """
 
     name: str
     kind: str
+    is_block: bool = False
     settled: set[Hashable] = field(default_factory=set)
     needs_watch: bool = False
     fp32_functions: set[tuple[type, str]] = field(default_factory=set)
@@ -47,6 +50,7 @@ class Record:
     called_in_island: bool = False
     last_pass: int = 0
     uses: int = 0
+    weights_version: int = 0
 
     def watch_from_now_on(self) -> None:
         self.needs_watch = True
@@ -83,6 +87,8 @@ class Process:
         self.unchecked_statistics: weakref.WeakSet[StatisticsGuard] = weakref.WeakSet()
         #: Runs before each outermost call. amp brings half weights up to date here.
         self.before_call: Callable[[], None] | None = None
+        #: Runs before each backward pass, which may add to gradients that amp is holding.
+        self.before_backward: Callable[[], None] | None = None
 
 
 process = Process()

@@ -9,13 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 from apex_compat import _torch_private
 from apex_compat._forward import refusals, state
-from apex_compat._forward.nested import Mapper, tensors_in
+from apex_compat._forward.nested import Mapper
 from apex_compat._policy import HALF_DTYPES
 
 #: These run arbitrary code, with effects that a second attempt would repeat.
 _NEVER_RETRIED = frozenset({"backward", "grad", "apply_", "map_", "map2_", "__set__"})
-#: These update running statistics without moving a version counter.
-_UNTRACKED_WRITERS = frozenset({"batch_norm", "instance_norm"})
 
 
 class Widened:
@@ -46,6 +44,8 @@ class Widened:
                 limit = torch.finfo(original.dtype).max
                 source = copy.where(copy.isinf(), copy.clamp(-limit, limit)) if saturate else copy
                 written[id(copy)] = original.copy_(source)
+            elif may_be_statistics(original):
+                original.data.copy_(copy)
         return Mapper(lambda tensor: written.get(id(tensor), tensor))(result)
 
     def _widen(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -59,6 +59,12 @@ class Widened:
             self._copies[id(tensor)] = (tensor, copy, version(copy))
             self._originals[id(copy)] = tensor
         return self._copies[id(tensor)][1]
+
+
+def may_be_statistics(tensor: torch.Tensor) -> bool:
+    """Kernels update running statistics without moving a version counter."""
+    plain = tensor.layout is torch.strided and not tensor.is_inference()
+    return plain and tensor.dim() == 1 and tensor.is_contiguous() and not tensor.requires_grad
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -102,11 +108,7 @@ def _retry(func: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -
         raise
     except refusals.ERRORS:
         raise error from None
-    statistics = []
-    if name in _UNTRACKED_WRITERS:
-        operands = tensors_in((wide_args[1:], wide_kwargs))
-        statistics = [t for t in operands if not widened.original(t).requires_grad]
-    result = widened.write_back(result, statistics, saturate="without overflow" in str(error))
+    result = widened.write_back(result, saturate="without overflow" in str(error))
     record.watch_from_now_on()
     refusals.note_repair(record, name, error, refusals.op_fix(name, error))
     return result

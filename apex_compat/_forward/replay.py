@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from apex_compat import _patches, _torch_private
 from apex_compat._forward import function_repair, repair, state
+from apex_compat._forward.records import process
 
 _STATE = "_amp_cast_state"
 _PREPARED = "_amp_prepared"
@@ -57,6 +58,8 @@ def _enter_hooks(enter: Any, hooks: Any, args: Any, kwargs: Any) -> Any:
 
 def _run_backward(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """A backward pass inherits autocast, which would round the gradients of fp32 islands."""
+    if process.before_backward is not None:
+        process.before_backward()
     thread = state.local.state
     if thread.outside:
         return run(*args, **kwargs)
@@ -89,7 +92,8 @@ def _prepare(context_class: Any) -> bool:
             if hasattr(context_class, name):
                 setattr(context_class, name, _backward_through(getattr(context_class, name)))
         unpack = context_class.saved_tensors.__get__
-        context_class.saved_tensors = property(lambda c: function_repair.saved_tensors(c, unpack))
+        saved = property(lambda ctx: function_repair.saved_tensors(ctx, unpack))
+        context_class.saved_tensors = context_class.saved_variables = saved
         if isinstance(inspect.getattr_static(function, "forward"), classmethod):
             function.forward = _Forward(functools.partial(function.forward))
         else:

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+from apex_compat._forward.discovery import modules_of
 from apex_compat._forward.records import process
 from apex_compat._kernels.statistics import keep_finite
 
@@ -15,7 +16,7 @@ class StatisticsGuard:
     def __init__(self, module: nn.Module) -> None:
         self._norms = [
             norm
-            for norm in module.modules()
+            for _, norm, _ in modules_of(module)
             if all(isinstance(getattr(norm, name, None), torch.Tensor) for name in _NAMES)
         ]
         self._backups: list[torch.Tensor] = []

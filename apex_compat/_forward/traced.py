@@ -43,5 +43,9 @@ def _layer(
     if wrapper.layer is Layer.RECURRENT:
         args, kwargs = layers.recurrent_arguments(wrapper.module, device_type, args, kwargs)
     elif wrapper.layer is Layer.PLAIN and not torch.is_autocast_enabled(device_type):
+        at_o2 = wrapper.policy.autocast_dtype is None and not wrapper.keep_fp32
+        if at_o2 and layers.needs_autocast(wrapper.module, args):
+            with torch.autocast(device_type, wrapper.policy.half_dtype, cache_enabled=False):
+                return wrapper.run(*args, **kwargs)
         args = layers.matched_operands(wrapper.module, args)
     return wrapper.run(*args, **kwargs)

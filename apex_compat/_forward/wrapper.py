@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import weakref
 from typing import Any
 
 from torch import is_autocast_enabled, nn
@@ -34,6 +35,7 @@ class CastForward:
 
     Attributes:
         inner: the ``forward`` to run, if it is not simply the class's.
+        original: the module, or for one of DataParallel's replicas the module that it copies.
         root: whether the module was handed to ``initialize``, and so casts at its boundary.
         keep_fp32: whether it is an fp32 island.
         plain_in: a region in which a call from another module needs nothing at the boundary.
@@ -59,6 +61,7 @@ class CastForward:
     ) -> None:
         self.module, self.inner, self.policy, self.record = module, inner, policy, record
         self.root, self.layer, self.keep_fp32 = root, layer, keep_fp32
+        self.original = module
         self.plain_in: Region | None = None
         self.statistics: StatisticsGuard | None = None
         for name in _INTROSPECTED:
@@ -67,6 +70,7 @@ class CastForward:
         process.wrappers.add(self)
         if policy.half_dtype is not None:
             replay.install()
+        if policy.autocast_dtype is not None:
             op_policy.install()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -77,7 +81,7 @@ class CastForward:
         caller, thread.record = thread.record, record
         thread.effects += 1
         try:
-            if caller is None:
+            if caller is None or caller.is_block:
                 return calls.outermost(self, thread, args, kwargs)
             region = thread.region
             if region is not self.plain_in or module.training not in record.settled:
@@ -140,11 +144,9 @@ class CastForward:
     def replicate(self) -> nn.Module:
         """DataParallel's copy of the module, with a wrapper that runs the copy."""
         replica = getattr(type(self.module), _torch_private.REPLICATE)(self.module)
-        twin = object.__new__(CastForward)
-        vars(twin).update(vars(self), module=replica, statistics=None)
-        if getattr(self.inner, "__self__", None) is self.module:
-            twin.inner = self.inner.__func__.__get__(replica)
-        twin.attach()
+        if self.root:
+            calls.before_forward_pass(self)
+        _ReplicaForward(self, replica).attach()
         return replica
 
     def plain_copy(self) -> nn.Module:
@@ -183,3 +185,18 @@ class CastForward:
             Layer[saved["layer"]] if saved["layer"] else None,
             saved["keep_fp32"],
         )
+
+
+class _ReplicaForward(CastForward):
+    """It holds its replica weakly: a cycle would keep a copy of the model on each GPU alive."""
+
+    def __init__(self, wrapper: CastForward, replica: nn.Module) -> None:
+        vars(self).update(vars(wrapper))
+        self._replica = weakref.ref(replica)
+        if getattr(wrapper.inner, "__self__", None) is wrapper.module:
+            function, this = wrapper.inner.__func__, self._replica
+            self.inner = lambda *args, **kwargs: function(this(), *args, **kwargs)
+
+    @property
+    def module(self) -> Any:  # type: ignore[override]
+        return self._replica()

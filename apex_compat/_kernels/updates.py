@@ -237,3 +237,22 @@ LAMB_APPLY = ListKernel(
         lambda rows, device: {"lr": 0.1, "norms": _example_norms(rows, 2, device)},
     ),
 )
+
+
+def _adopting(kernel: ListKernel) -> ListKernel:
+    """The same update, after the master has taken any value of ``copy`` that it does not round to.
+
+    The gradient must have the copy's dtype.
+    """
+    rule = kernel.rule
+
+    def formula(r: Any, grad: Tensor, param: Tensor, *rest: Tensor) -> Any:
+        *state, copy = rest
+        return rule.formula(r, grad, param.where(param.to(r.dtypes[0]) == copy, copy), *state)
+
+    args = struct(f"Adopting{rule.args.__name__}", **rule.args.fields)
+    slots = rule.slots.replace(">copy?", "=copy")
+    return ListKernel(FAMILY, f"adopting_{kernel.name}", Rule(args, slots, formula, rule.example))
+
+
+ADOPTING = {kernel: _adopting(kernel) for kernel in (ADAM, SGD, ADAGRAD)}

@@ -43,13 +43,16 @@ class Accumulator:
 
     Attributes:
         local: whether the total includes passes that have not been averaged across ranks.
+        shared: whether a data-parallel wrapper averages these gradients.
+        in_block: whether a ``scale_loss`` block is open.
+        plain_backward: whether a backward pass outside any block has run since the last reset.
     """
 
     def __init__(self, params: Parameters, journal: Journal) -> None:
         self.params, self.journal = params, journal
         self.stage = Stage.CLEARED
         self.skip = SkipFlags()
-        self.local = False
+        self.local = self.shared = self.in_block = self.plain_backward = False
         self._open: tuple[ScaledGradients, Loss] | None = None
         self._can_discard = False
         self._stage_before = Stage.CLEARED
@@ -64,13 +67,17 @@ class Accumulator:
         """
         params = self.params
         params.refresh()
-        if self.stage is not Stage.CLEARED and self._cleared_by_hand():
+        if self.stage is not Stage.CLEARED and self._abandoned():
+            gradients.clear(params.masters)
             self.reset()
+        if self.stage is Stage.CLEARED and self.plain_backward:
+            self.take_plain_gradients()
         wrappers = replicas.wrappers_around(params.weights, params.own)
         reduces = all(map(replicas.will_reduce, wrappers))
         if self._open is not None and (self._open[1] != loss or (self.local and reduces)):
             self._unscale_delayed()
         self._pass_is_local, self._can_discard = not reduces, False
+        self.shared, self.in_block = bool(wrappers), True
         if self._open is not None:
             return
         scaled = ScaledGradients(*self._unclaimed(claimed), scale, params.buffers.allocate)
@@ -94,7 +101,10 @@ class Accumulator:
             return
         (scaled, loss), self._open = self._open, None
         scaled.scale = scaled.scale if scale is None else scale
-        scaled.unscale(overflow)
+        if self.params.shortcut.defer(scaled.weights, scaled.masters, scaled.scale, overflow):
+            scaled.unscale_own(overflow)
+        else:
+            scaled.unscale(overflow)
         self.stage = Stage.UNSCALED
         self.local = self.local or self._pass_is_local
         if overflow is not None:
@@ -127,7 +137,7 @@ class Accumulator:
         plain = self.stage is Stage.CLEARED
         if plain:
             self.take_plain_gradients()
-        else:
+        elif not self.params.shortcut.active:
             self._warn_if_model_gradients_changed()
         # An all-reduce written by hand may have brought in another rank's overflow.
         if checked and (plain or replicas.distributed()):
@@ -135,7 +145,13 @@ class Accumulator:
 
     def reset(self) -> None:
         """Forget the passes so far, and with them a pending skip."""
-        self.stage, self.local, self._open = Stage.CLEARED, False, None
+        if self.in_block and self._open is not None:  # zero_grad inside scale_loss
+            self._open[0].forget_earlier()
+            self._stage_before = Stage.CLEARED
+        else:
+            self.stage, self._open = Stage.CLEARED, None
+        self.local = self.plain_backward = False
+        self.params.shortcut.drop_gradients()
         self.skip.clear()
         self._uncounted.clear()
 
@@ -158,17 +174,25 @@ class Accumulator:
         claimed.update(map(id, masters + own))
         return [params.model_weights[id(master)] for master in masters], masters, own
 
-    def _cleared_by_hand(self) -> bool:
-        """As by ``model.zero_grad()``, where there are no masters."""
+    def _abandoned(self) -> bool:
+        """Whether the script has dropped the passes so far, as by ``model.zero_grad()``."""
         params = self.params
-        holders = (params.masters, params.own, params.weights if self._open else ())
-        return all(param.grad is None for tensors in holders for param in tensors)
+        if any(param.grad is not None for param in params.own):
+            return False
+        if self._open is None and not any(master.grad is not None for master in params.masters):
+            return True
+        # That leaves the masters their gradients, as in apex. If those overflowed, they are no use.
+        in_model = any(weight.grad is not None for weight in params.weights)
+        return not in_model and (self._open is not None or self.skip.read())
 
     def take_plain_gradients(self) -> None:
         """The script called ``loss.backward()`` itself, so the half gradients are not scaled."""
         weights, masters = [], []
         for weight, master in zip(self.params.weights, self.params.masters, strict=True):
-            if weight.grad is not None and not gradients.is_left_from_scaled_pass(weight.grad):
+            if (grad := weight.grad) is None or gradients.is_left_from_scaled_pass(grad):
+                continue
+            # One that was scaled and has changed since may only have been clipped.
+            if self.plain_backward or not gradients.was_ever_scaled(grad):
                 weights.append(weight)
                 masters.append(master)
         gradients.clear(masters)  # autograd has been keeping the total in the half gradients
@@ -187,7 +211,8 @@ class Accumulator:
             )
 
     def _check_again(self) -> None:
-        grads = gradients.grads_of(self.params.masters + self.params.own)
+        params = self.params
+        grads = gradients.grads_of(params.own + ([] if params.shortcut.active else params.masters))
         if grads:
             overflow = new_flag(grads[0].device)
             kernels.check_finite(grads, overflow)

@@ -53,6 +53,8 @@ class ScaledPass:
 
     def delay(self) -> None:
         """Leave the gradients scaled, for a later pass to add to."""
+        for accumulator in self._accumulators:
+            accumulator.in_block = False
         for weights, before in self._bystanders:
             gradients.mark_changed_as_scaled(weights, before)
 
@@ -76,6 +78,8 @@ class ScaledPass:
         for accumulator in self._accumulators:
             overflow = accumulator.with_uncounted(loss, overflow)
         scaler.overflow = overflow
-        state = scaler.update(self._total)
+        # For the same reason a rank's own loss must have no say in it.
+        shared = any(accumulator.shared for accumulator in self._accumulators)
+        state = scaler.update(None if shared else self._total)
         assert state is not None
-        self._journal.dynamic_pass(loss.id, state)
+        self._journal.dynamic_pass(loss.id, state, self._total if shared else None)

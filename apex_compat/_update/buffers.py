@@ -25,6 +25,9 @@ class GradientBuffers:
     """
 
     def __init__(self) -> None:
+        self.release()
+
+    def release(self) -> None:
         self._owners: list[int] = []
         self._buffers: list[Tensor] = []
         self._storages: list[int] = []

@@ -3,15 +3,16 @@
 import torch
 from torch import Tensor
 
+from apex_compat._update.readback import Readback
+
 
 class SkipFlags:
     """One device flag for each loss that has contributed to the gradients."""
 
     def __init__(self) -> None:
         self._by_loss: dict[int, Tensor] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._by_loss)
+        #: The flags' values, once `read` has waited for them.
+        self.known: list[int] | None = None
 
     @property
     def loss_ids(self) -> list[int]:
@@ -19,9 +20,17 @@ class SkipFlags:
 
     def add(self, loss_id: int, flag: Tensor) -> None:
         self._by_loss[loss_id] = either(flag, self._by_loss.get(loss_id))
+        self.known = None
 
     def clear(self) -> None:
         self._by_loss.clear()
+        self.known = None
+
+    def read(self) -> bool:
+        """Whether any is set. This waits for the device."""
+        flags = self.stacked()
+        self.known = [] if flags is None else Readback(flags).values()
+        return any(self.known)
 
     def stacked(self) -> Tensor | None:
         """The flags in the order of `loss_ids`, or None if nothing was checked."""

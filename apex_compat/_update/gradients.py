@@ -55,6 +55,9 @@ class ScaledGradients:
         for grad in grads_of(self.own):
             grad.mul_(self.scale)
 
+    def forget_earlier(self) -> None:
+        self._earlier = [None] * len(self.own)
+
     def discard(self) -> None:
         """Go back to the gradients that were set aside."""
         clear(self.weights)
@@ -63,6 +66,9 @@ class ScaledGradients:
     def unscale(self, overflow: Tensor | None) -> None:
         """Leave the unscaled totals with the masters and the own parameters."""
         add_to_masters(self.weights, self.masters, self.scale, overflow, self._allocate)
+        self.unscale_own(overflow)
+
+    def unscale_own(self, overflow: Tensor | None) -> None:
         grads = list(map(_grad, self.own))
         totals = self._earlier if _any_present(self._earlier) else []
         if totals:
@@ -79,10 +85,18 @@ def add_to_masters(
 ) -> None:
     """Add the weights' gradients, unscaled, to their masters'. The former stay as they are."""
     grads, totals = list(map(_grad, weights)), list(map(_grad, masters))
-    for grad in grads:
-        if grad is not None:
-            setattr(grad, _SCALED_AT, version(grad))
+    mark_as_scaled(grads)
     _accumulate(masters, grads, totals if _any_present(totals) else [], scale, overflow, allocate)
+
+
+def unscale_into(masters: Sequence[Tensor], grads: list[Tensor], scale: Scale) -> None:
+    """Give masters that have no gradient these ones, unscaled."""
+    _accumulate(masters, grads, [], scale, None, buffers.allocate)
+
+
+def all_plain(grads: Sequence[Tensor | None]) -> bool:
+    """Whether there are any, and each is an ordinary dense tensor."""
+    return set(map(type, grads)) == {Tensor} and not any(map(_is_sparse, grads))
 
 
 def _accumulate(
@@ -101,7 +115,7 @@ def _accumulate(
     """
     if not params:
         return
-    if not totals and NoneType not in set(map(type, grads)) and not any(map(_is_sparse, grads)):
+    if not totals and all_plain(grads):
         outs = grads
         if allocate is not None:
             _assign(params, outs := allocate(params))
@@ -165,6 +179,12 @@ def zero(params: Iterable[Tensor]) -> None:
         torch._foreach_zero_(dense)
 
 
+def mark_as_scaled(grads: Iterable[Tensor | None]) -> None:
+    for grad in grads:
+        if grad is not None:
+            setattr(grad, _SCALED_AT, version(grad))
+
+
 def stamps(weights: Iterable[Tensor]) -> list[tuple[Tensor, int] | None]:
     """Each weight's gradient and its version, for `mark_changed_as_scaled`."""
     return [None if (g := w.grad) is None else (g, version(g)) for w in weights]
@@ -176,6 +196,10 @@ def mark_changed_as_scaled(
     for old, new in zip(before, stamps(weights), strict=False):
         if new is not None and (old is None or old[0] is not new[0] or old[1] != new[1]):
             setattr(new[0], _SCALED_AT, new[1])
+
+
+def was_ever_scaled(grad: Tensor) -> bool:
+    return hasattr(grad, _SCALED_AT)
 
 
 def is_left_from_scaled_pass(grad: Tensor) -> bool:

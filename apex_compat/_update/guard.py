@@ -1,7 +1,8 @@
 """What amp and a fused optimizer tell each other, so that a step needs no host read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,10 +16,14 @@ class StepGuard:
             the gradients. The optimizer must not write to it.
         model_weights: the half weight behind each master, by ``id`` of the master. The optimizer
             writes the rounded result there for every master that it updates.
+        half_gradients: by ``id`` of the master, gradients to use in place of ``.grad``, still
+            multiplied by ``scale``. Those masters must first adopt any edit of their weights.
     """
 
     skip: torch.Tensor | None
     model_weights: Mapping[int, torch.Tensor]
+    half_gradients: Mapping[int, torch.Tensor] | None = None
+    scale: float | torch.Tensor = 1.0
 
 
 class GuardedOptimizer(torch.optim.Optimizer):
@@ -31,3 +36,15 @@ class GuardedOptimizer(torch.optim.Optimizer):
 
     amp_guard: StepGuard | None = None
     obeys_guard = False
+
+    @property
+    def takes_half_gradients(self) -> bool:
+        """Whether the guard may carry ``half_gradients``."""
+        return False
+
+    def run_guarded(self, guard: StepGuard, step: Callable[[], Any]) -> Any:
+        self.amp_guard = guard
+        try:
+            return step()
+        finally:
+            self.amp_guard = None

@@ -23,7 +23,6 @@ class ScaleHistory:
     """
 
     passes: int = 0
-    overflows: int = 0
     bad_losses: int = 0
     changes: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=MAX_CHANGES))
 
@@ -59,22 +58,27 @@ class Journal:
         self.flush()
         self._history(loss_id).note_scale(scale)
 
-    def dynamic_pass(self, loss_id: int, state: torch.Tensor) -> None:
+    def dynamic_pass(
+        self, loss_id: int, state: torch.Tensor, loss: torch.Tensor | None = None
+    ) -> None:
+        """``loss`` is given if the scale's state has not counted it."""
+
         def take(values: list[int]) -> None:
-            bits, _, bad_losses, overflowed = values
-            self._history(loss_id).overflows += overflowed
+            bits, _, bad_losses, _, *loss_bits = values
+            bad_losses = self._bad_losses(loss_id, *loss_bits) if loss_bits else bad_losses
             self._count_pass(loss_id, float_from_bits(bits), bad_losses)
 
+        if loss is not None:
+            state = torch.cat([state, loss.view(1).view(torch.int32).to(state.device)])
         self._expect(state, take)
 
     def static_pass(self, loss_id: int, scale: float, loss: torch.Tensor) -> None:
         def take(values: list[int]) -> None:
-            finite = math.isfinite(float_from_bits(values[0]))
-            self._count_pass(loss_id, scale, 0 if finite else self._history(loss_id).bad_losses + 1)
+            self._count_pass(loss_id, scale, self._bad_losses(loss_id, values[0]))
 
         self._expect(loss.view(torch.int32), take)
 
-    def step(self, loss_ids: Sequence[int], flags: torch.Tensor | None) -> None:
+    def step(self, loss_ids: Sequence[int], flags: torch.Tensor | list[int] | None) -> None:
         """Note a step that is skipped if any of ``flags``, one for each loss id, is set."""
 
         def take(values: list[int]) -> None:
@@ -84,8 +88,11 @@ class Journal:
                 self._on_skip(loss_id, self._history(loss_id).scale)
 
         self.steps += 1
-        if flags is not None:
+        if isinstance(flags, torch.Tensor):
             self._expect(flags, take)
+        elif flags and any(flags):  # they have been read, so all that came before has arrived
+            self.flush()
+            take(flags)
 
     def flush(self) -> None:
         """Wait for everything that is still on its way."""
@@ -102,6 +109,10 @@ class Journal:
     def _take_next(self) -> None:
         readback, take = self._waiting.popleft()
         take(readback.values())
+
+    def _bad_losses(self, loss_id: int, loss_bits: int) -> int:
+        finite = math.isfinite(float_from_bits(loss_bits))
+        return 0 if finite else self._history(loss_id).bad_losses + 1
 
     def _count_pass(self, loss_id: int, scale: float, bad_losses: int) -> None:
         history = self._history(loss_id)

@@ -1,6 +1,9 @@
 """Which master belongs to which half weight. Optimizers come and go; the pairs stay."""
 
+import copy
 import weakref
+from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,27 +14,51 @@ from apex_compat._policy import HALF_DTYPES
 
 # Both are keyed weakly, so they empty themselves as models are dropped.
 _masters: Any = WeakIdKeyDictionary()  # weight -> (master, the weight's half dtype)
-_weights: Any = WeakIdKeyDictionary()  # master -> weak reference to its weight
+_wanted: Any = WeakIdKeyDictionary()  # weight -> whether its policy asks for a master
+
+_LINK = "_amp_weight"
+
+
+class _Link(weakref.ref):  # type: ignore[type-arg]
+    """On a master: its weight. A copy or pickle of both keeps the pair, as plain data."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return OrderedDict, (), None, None, iter([("weight", self())])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return OrderedDict(weight=copy.deepcopy(self(), memo))
+
+
+def expect(weights: Iterable[Tensor], wanted: bool) -> None:
+    """Note whether these need masters, for optimizers that are built later."""
+    _wanted.update((weight, wanted) for weight in weights)
+
+
+def expected(params: Iterable[Tensor]) -> bool:
+    return any(_wanted.get(param) or _LINK in vars(param) for param in params)
 
 
 def weight_behind(param: Tensor) -> Tensor:
     """The model's weight if ``param`` is a master, and otherwise ``param``."""
-    reference = _weights.get(param)
-    weight = None if reference is None else reference()
-    return param if weight is None else weight
+    link = vars(param).get(_LINK)
+    weight = link["weight"] if isinstance(link, dict) else link and link()
+    if weight is None:
+        return param
+    if isinstance(link, dict):
+        _pair(weight, param)
+    return weight  # type: ignore[no-any-return]
 
 
-def has_master(weight: Tensor) -> bool:
-    return weight in _masters
+def _pair(weight: Tensor, master: Tensor) -> None:
+    _masters[weight] = (master, weight.dtype)
+    vars(master)[_LINK] = _Link(weight)
 
 
 def master_of(weight: Tensor) -> Tensor:
     """Its master, made now if need be. It starts from the rounded value, as apex's did."""
     if weight not in _masters:
         with torch.inference_mode(False):
-            master = weight.detach().float().requires_grad_()
-        _masters[weight] = (master, weight.dtype)
-        _weights[master] = weakref.ref(weight)
+            _pair(weight, weight.detach().float().requires_grad_())
     master = _masters[weight][0]
     if master.shape != weight.shape:  # the weight was resized through .data
         master.grad, master.data = None, weight.detach().float()

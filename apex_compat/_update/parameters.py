@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from apex_compat import _torch_private
 from apex_compat._kernels import step as kernels
@@ -15,6 +16,7 @@ from apex_compat._policy import HALF_DTYPES
 from apex_compat._update import masters as pairs
 from apex_compat._update.buffers import GradientBuffers
 from apex_compat._update.readback import host_bytes
+from apex_compat._update.shortcut import Shortcut
 
 
 def flat_params(optimizer: Any) -> list[Tensor]:
@@ -54,6 +56,7 @@ class Parameters:
         self.own: list[Tensor] = []
         self.model_weights: dict[int, Tensor] = {}
         self.buffers = GradientBuffers()
+        self.shortcut = Shortcut(self.rebuild)
         self._frozen: list[Tensor] = []
         self._devices: list[_OnDevice] = []
         self._ids: list[int] = []
@@ -73,6 +76,7 @@ class Parameters:
 
     def rebuild(self, also: Collection[int] = ()) -> None:
         """Put the right tensor in each slot. ``also`` has ids of frozen weights to pair too."""
+        self.shortcut.suspend()
         for holder in self.holders:
             for group in holder.param_groups:
                 slots = group["params"]  # edited in place, since LBFGS and wrappers share the list
@@ -140,8 +144,19 @@ class Parameters:
             part.fingerprints = kernels.fingerprint(part.weights)
         self._master_versions, self.exposed = self._current_versions(), False
 
+    def try_shortcut(self) -> None:
+        """After a fused step, whose master gradients have been dropped."""
+        if self.shortcut.begin(self.masters):
+            self.buffers.release()
+
+    def leave_shortcut(self) -> None:
+        """Bring the masters up to date before using them, until the next fused step."""
+        if self.shortcut.active:
+            self.rebuild()
+
     def take_model_edits(self) -> None:
         """`pull`, without making it look as if the masters had been edited."""
+        self.leave_shortcut()
         edited = self.masters_edited()
         self.pull()
         if not edited:
@@ -152,6 +167,8 @@ class Parameters:
 
     def update_model(self) -> None:
         """Before a forward pass: let the model see edits of the masters."""
+        if self.shortcut.active:
+            return
         edited = self.masters_edited()
         if not (edited or self.exposed):
             return
@@ -176,7 +193,7 @@ class Parameters:
     def _stand_in(self, param: Tensor, also: Collection[int]) -> Tensor:
         weight = pairs.weight_behind(param)
         pairs.release(weight)
-        if not self.use_masters or weight.dtype not in HALF_DTYPES:
+        if not self.use_masters or weight.dtype not in HALF_DTYPES or is_lazy(weight):
             return weight
         trained = weight.requires_grad or weight is not param or id(weight) in also
         return pairs.master_of(weight) if trained else weight

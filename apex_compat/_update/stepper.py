@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex_compat import _torch_private
 from apex_compat._kernels import step as kernels
 from apex_compat._update import gradients
 from apex_compat._update.accumulator import Accumulator, Stage
 from apex_compat._update.guard import GuardedOptimizer, StepGuard
 from apex_compat._update.journal import Journal
 from apex_compat._update.parameters import Parameters, flat_params
-from apex_compat._update.readback import Readback
+from apex_compat._update.shortcut import Deferred
 
 #: Enough halvings to take any scale that works for some gradient down to one that works for this.
 MAX_CLOSURE_RETRIES = 32
@@ -53,21 +54,41 @@ class Stepper:
 
     def guarded_step(self, optimizer: GuardedOptimizer, run: Callable[[], Any]) -> Any:
         """Step one of our optimizers, whose kernels obey the flag and write the half weights."""
-        params = self.params
+        params, shortcut = self.params, self.params.shortcut
+        if not optimizer.takes_half_gradients or _torch_private.has_step_hooks(optimizer):
+            shortcut.end()
         self.gradients.finish(self.checked)
-        params.pull()
         flags = self.gradients.skip.stacked()
         if flags is not None and len(flags) > 1:
             flags = flags.amax(0, keepdim=True)
-        optimizer.amp_guard = StepGuard(flags, params.model_weights)
-        try:
-            result = run()
-        finally:
-            optimizer.amp_guard = None
-        if idle := [master for master in params.masters if master.grad is None]:
-            kernels.copy(idle, [params.model_weights[id(master)] for master in idle])
-        params.note_written()
+        if shortcut.active:
+            result = self._step_on_half_gradients(optimizer, run, flags)
+        else:
+            params.pull()
+            result = optimizer.run_guarded(StepGuard(flags, params.model_weights), run)
+            if idle := [master for master in params.masters if master.grad is None]:
+                kernels.copy(idle, [params.model_weights[id(master)] for master in idle])
+            params.note_written()
         self._end_step()
+        if not shortcut.active:
+            params.try_shortcut()
+        return result
+
+    def _step_on_half_gradients(
+        self, optimizer: GuardedOptimizer, run: Callable[[], Any], skip: Tensor | None
+    ) -> Any:
+        params = self.params
+        deferred = params.shortcut.take() or Deferred([], [], 1.0)
+        grads = dict(zip(map(id, deferred.masters), deferred.grads, strict=True))
+        try:
+            result = optimizer.run_guarded(
+                StepGuard(skip, params.model_weights, grads, deferred.scale), run
+            )
+        except BaseException:
+            gradients.unscale_into(*deferred)
+            params.rebuild()
+            raise
+        params.try_shortcut()
         return result
 
     def step_with_closure(self, run: Callable[[Callable[[], Any]], Any], closure: Any) -> Any:
@@ -107,17 +128,22 @@ class Stepper:
 
     def own_method(self, run: Callable[[], Any]) -> Any:
         """Run a method that may move the weights by itself, as those of SAM do."""
-        if not self.params.ready and not gradients.grads_of(flat_params(self.params.holders[-1])):
+        params = self.params
+        if not params.ready and not gradients.grads_of(flat_params(params.holders[-1])):
             return run()
-        if self.gradients.stage is Stage.SCALED:
-            return self.updating(run)
-        self.gradients.finish(self.checked)
-        if self.will_skip():  # it cannot be skipped, since it may be doing anything
-            gradients.zero(self.params.masters + self.params.own)
-        return self.updating(run)
+        self.expose()
+        params.take_model_edits()
+        if self.gradients.stage is Stage.UNSCALED and self.will_skip():
+            gradients.zero(params.masters + params.own)  # it may do anything, so it must run
+        try:
+            return run()
+        finally:
+            params.exposed = True
+            params.update_model()
 
     def updating(self, run: Callable[[], Any]) -> Any:
         """Run code that updates the optimizer's parameters."""
+        self.params.shortcut.end()
         self.params.pull()
         try:
             with self.occupied():
@@ -135,6 +161,7 @@ class Stepper:
 
     def expose(self) -> None:
         """Bring the masters up to date for a script that is about to read or edit them."""
+        self.params.shortcut.end()
         # Between backward and step, the step is about to bring both sides into line.
         if self.busy or self.gradients.stage is Stage.UNSCALED:
             return
@@ -145,26 +172,26 @@ class Stepper:
             self.gradients.take_plain_gradients()
 
     def will_skip(self) -> bool:
-        flags = self.gradients.skip.stacked()
-        return flags is not None and any(Readback(flags).values())
+        return self.gradients.skip.read()
 
     def zero_grad(self, set_to_none: bool | None) -> None:
         """With masters. By default fp32 parameters get zeros and masters get None, as in apex."""
         params = self.params
         if not params.ready or params.regrouped():
             params.rebuild()
+        params.shortcut.drop_gradients()
         (gradients.zero if set_to_none is False else gradients.clear)(params.weights)
         (gradients.clear if set_to_none else gradients.zero)(params.own)
         self._drop_gradients()
 
     def _end_step(self) -> None:
         skip = self.gradients.skip
-        loss_ids, flags = skip.loss_ids, skip.stacked()
+        loss_ids, flags = skip.loss_ids, skip.stacked() if skip.known is None else skip.known
         self._drop_gradients(keep=self._awaited_by_peers())
         self._journal.step(loss_ids, flags)
 
     def _drop_gradients(self, keep: frozenset[int] = frozenset()) -> None:
-        masters: list[Tensor] = self.params.masters
+        masters = [] if self.params.shortcut.active else self.params.masters
         gradients.clear([m for m in masters if id(m) not in keep] if keep else masters)
         self.gradients.reset()
 

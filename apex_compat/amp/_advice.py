@@ -33,7 +33,7 @@ class LossAdvice:
             )
             self.latest = (
                 f"loss {loss_id} has been NaN or infinite {count} times in a row. No loss scale "
-                f"can cure that, so the scale is not being lowered further. {finding}"
+                f"can cure that. {finding}"
             )
             warnings.warn(f"apex_compat: {self.latest}", stacklevel=2)
 

@@ -39,7 +39,6 @@ class AmpState:
         self.hard_override = False
         self.allow_incoming_model_not_fp32 = False
         self.policy = Policy()
-        self.device_type = "cpu"
         self.steppers: weakref.WeakSet[Stepper] = weakref.WeakSet()
         self.regions: dict[tuple[str, int], Record] = {}
         self.advice = LossAdvice()
@@ -59,6 +58,21 @@ class AmpState:
     def update_models(self) -> None:
         for stepper in list(self.steppers):
             stepper.params.update_model()
+
+    def before_backward(self) -> None:
+        """Note a plain pass, and unscale half gradients that it might add to."""
+        steppers = list(self.steppers)
+        plain = not any(stepper.gradients.in_block for stepper in steppers)
+        for stepper in steppers:
+            stepper.gradients.plain_backward |= plain
+            if stepper.params.shortcut.deferred is not None:
+                stepper.params.shortcut.end()
+
+    def before_recasting(self) -> None:
+        """Bring all masters and weights into line."""
+        for stepper in list(self.steppers):
+            stepper.params.leave_shortcut()
+        self.update_models()
 
     def refresh_optimizers(self) -> None:
         for stepper in list(self.steppers):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from apex_compat._forward import models, refusals, repair, state
+from apex_compat._forward import models, op_policy, refusals, repair, state
 from apex_compat._forward.records import Record, process
 from apex_compat.amp import _models, _optimizers
 from apex_compat.amp._amp_state import _amp_state
@@ -26,7 +26,7 @@ def keep_fp32(target: Target) -> Target:
             f"amp.keep_fp32 got {target!r}. Pass a module or a module class. For a function, use "
             "amp.float_function."
         )
-    _amp_state.update_models()
+    _amp_state.before_recasting()
     _models.back_to_fp32(models.keep_fp32(target))
     _amp_state.refresh_optimizers()
     return target
@@ -50,9 +50,12 @@ def _autocast(file: str, line: int) -> Iterator[None]:
         return
     record = _amp_state.regions.get((file, line))
     if record is None:
-        record = _amp_state.regions[file, line] = Record(f"{file}:{line}", "amp.autocast block")
+        record = _amp_state.regions[file, line] = Record(
+            f"{file}:{line}", "amp.autocast block", is_block=True
+        )
+    op_policy.install()
     watch = record.needs_watch or not record.settled or refusals.repair_mode() == "always"
-    inside = state.casting(_amp_state.device_type, half)._replace(record=record)
+    inside = state.casting(_models.current_device_type(), half)._replace(record=record)
     with state.entered(inside), repair.watching() if watch else contextlib.nullcontext():
         yield
     record.settled.add(None)
@@ -68,7 +71,7 @@ def restore(model: Any, optimizer: Any = None) -> Any:
     optimizers = [] if optimizer is None else _models.as_list(optimizer)
     for each in optimizers:
         _optimizers.check(each)
-    _amp_state.update_models()
+    _amp_state.before_recasting()
     for each in model_list:
         _models.back_to_fp32(each.modules())
         models.unwrap(each)

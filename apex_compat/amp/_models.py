@@ -1,6 +1,7 @@
 """The models that ``initialize`` is given: checking them, and preparing them."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 from apex_compat import _torch_private
 from apex_compat._forward import models as forward
+from apex_compat._forward.records import process
 from apex_compat._forward.weights import own_tensors
 from apex_compat._policy import HALF_DTYPES, Policy
 from apex_compat._update import masters, replicas
@@ -49,8 +51,13 @@ def already_half(models: list[nn.Module]) -> list[str]:
 
 
 def device_of(models: list[nn.Module]) -> torch.device:
-    devices = (param.device for model in models for param in model.parameters())
+    devices = (param.device for model in models for param in islice(model.parameters(), 1))
     return next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+def current_device_type() -> str:
+    """Where the initialized models are now."""
+    return device_of([wrapper.module for wrapper in process.wrappers if wrapper.root]).type
 
 
 def bare(model: nn.Module) -> nn.Module:
@@ -74,6 +81,8 @@ def prepare(models: list[nn.Module], policy: Policy) -> None:
             back_to_fp32(root.modules())
     for root in roots:
         forward.prepare(root, policy, roots)
+        halves = (param for param in root.parameters() if param.dtype in HALF_DTYPES)
+        masters.expect(halves, policy.master_weights)
 
 
 def back_to_fp32(modules: Iterable[nn.Module]) -> None:

@@ -1,5 +1,6 @@
 """Putting an optimizer under amp. It keeps its class and identity; methods go on the instance."""
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -8,10 +9,11 @@ from typing import Any
 
 import torch
 
-from apex_compat import _torch_private
+from apex_compat import _patches, _torch_private
 from apex_compat._forward import state
+from apex_compat._forward.statistics import check_statistics
 from apex_compat._policy import Policy
-from apex_compat._update import checkpoint
+from apex_compat._update import checkpoint, masters
 from apex_compat._update.accumulator import Loss
 from apex_compat._update.guard import GuardedOptimizer
 from apex_compat._update.parameters import cast_state, flat_params
@@ -63,7 +65,22 @@ def stepper_of(optimizer: Any) -> Stepper:
     if _REPLACED in attributes:
         return attributes["_amp_stash"].stepper  # type: ignore[no-any-return]
     check(optimizer)
-    return _adopt(layers_of(optimizer), _amp_state.policy)
+    layers = layers_of(optimizer)
+    wanted = masters.expected(flat_params(layers[0]))
+    return _adopt(layers, dataclasses.replace(_amp_state.policy, master_weights=wanted))
+
+
+def adopt_on_loading() -> None:
+    """torch would round the state of an optimizer that is built and loaded after ``initialize``."""
+
+    def load(run: Method, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if _REPLACED in vars(optimizer) or not masters.expected(flat_params(optimizer)):
+            return run(*args, **kwargs)
+        params = stepper_of(optimizer).params
+        saved = args[0] if args else kwargs["state_dict"]
+        return checkpoint.load_state_dict(params, saved, run)
+
+    _patches.wrap(torch.optim.Optimizer, "load_state_dict", load)
 
 
 def prepare(optimizer: Any, policy: Policy) -> None:
@@ -140,12 +157,15 @@ def _methods(optimizer: Any, stepper: Stepper) -> dict[str, Method]:
 
     def step(run: Method, *args: Any, **kwargs: Any) -> Any:
         _torch_private.note_step_called(optimizer)
+        check_statistics()
         if args and callable(args[0]):
             return stepper.step_with_closure(lambda c: run(c, *args[1:], **kwargs), args[0])
         if kwargs.get("closure") is not None:
             closure = kwargs.pop("closure")
             return stepper.step_with_closure(lambda c: run(*args, closure=c, **kwargs), closure)
         with state.entered(state.paused()):
+            if args or kwargs:  # they may bring gradients of their own
+                params.shortcut.end()
             if guarded:
                 return stepper.guarded_step(optimizer, lambda: run(*args, **kwargs))
             return stepper.step(lambda: run(*args, **kwargs))
@@ -237,6 +257,7 @@ def _private(stepper: Stepper) -> dict[str, Method]:
     def prepare_backward() -> None:
         scaler = _amp_state.loss_scalers[0]
         stepper.gradients.begin_pass(Loss.now(0, scaler), scaler.value, None)
+        stepper.gradients.in_block = False
 
     def post_backward(scaler: Any) -> None:
         stepper.gradients.end_pass(scaler.overflow if scaler.dynamic else None, scaler.value)

@@ -98,15 +98,19 @@ def initialize(
     _amp_state.verbosity = verbosity
     _amp_state.opt_properties, _amp_state.policy = properties, policy
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
-    _amp_state.loss_scalers, _amp_state.device_type = scalers, device.type
+    _amp_state.loss_scalers = scalers
     for loss_id, scaler in enumerate(scalers):
         _amp_state.journal.scale_set(loss_id, scaler.value)
     if policy.autocast_dtype is not None and not hasattr(_amp_state, "handle"):
         _amp_state.handle = AmpHandle()
     _print_banner(properties, backend, objections)
     process.half_dtype, process.before_call = policy.half_dtype, _amp_state.update_models
+    process.before_backward = _amp_state.before_backward
+    _amp_state.before_recasting()
     lists.apply(edits)
     replicas.watch_for_wrappers()
+    if policy.master_weights:
+        _optimizers.adopt_on_loading()
     _models.prepare(model_list, policy)
     for optimizer in optimizer_list:
         _optimizers.prepare(optimizer, policy)

@@ -117,7 +117,7 @@ class FP16_Optimizer:
 
     def update_master_grads(self) -> None:
         """Overwrite the master gradients with the model's, unscaled, and update the scale."""
-        scaler, scale = self.loss_scaler, self._rescale_earlier()
+        scaler, scale = self.loss_scaler, self.loss_scale
         params = self.all_fp32_from_fp16_params + self.all_fp32_from_fp32_params
         scaler.overflow = new_flag(params[0].device if params else "cpu")
         flag = scaler.overflow if scaler.dynamic else None

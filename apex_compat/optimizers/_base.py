@@ -1,7 +1,9 @@
 """What the fused optimizers share: everything but their update rules."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import repeat
+from types import NoneType
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +12,7 @@ from torch import Tensor
 from .._kernels.updates import Step, moments
 from .._update.guard import GuardedOptimizer
 from .._update.readback import Readback, capturing
-from ._batch import Batch, gather
+from ._batch import Batch, gather, gather_with
 from ._counts import StepCounts
 from ._torch_private import ask_grad_scaler
 
@@ -115,12 +117,18 @@ class FusedOptimizer(GuardedOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        batches = gather(self.param_groups, **given)
+        guard = self.amp_guard
+        if guard is not None and guard.half_gradients:
+            batches = gather_with(self.param_groups, guard.half_gradients)
+        else:
+            batches = gather(self.param_groups, **given)
         with torch.no_grad():
             self._take_guard(batches, grad_scaler)
             self._prepare(batches)
             if self._create_state(batches):
                 self._advance_counts(batches)
+                if guard is not None and guard.half_gradients:
+                    batches = _split_off_half_gradients(batches, guard.scale)
                 self._update_all([batch for batch in batches if batch.params])
         return loss
 
@@ -204,6 +212,20 @@ class FusedOptimizer(GuardedOptimizer):
 
 
 _NO_STATE: dict[str, Any] = {}
+
+
+def _split_off_half_gradients(batches: list[Batch], scale: float | Tensor) -> list[Batch]:
+    """Masters have half gradients that are still scaled. Other parameters' are unscaled already."""
+    factor = scale.reciprocal() if isinstance(scale, Tensor) else 1.0 / scale
+    split = []
+    for batch in batches:
+        assert batch.copies is not None
+        if NoneType in set(map(type, batch.copies)):
+            own = [row for row, copy in enumerate(batch.copies) if copy is None]
+            split.append(batch.rows(own))
+            batch = batch.rows([row for row, copy in enumerate(batch.copies) if copy is not None])
+        split.append(replace(batch, half=True, grad_factor=factor * batch.grad_factor))
+    return split
 
 
 def either(flag: Tensor | None, condition: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The tensors of one parameter group that take part in a step."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter, itemgetter
 from types import NoneType
@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from .._kernels.lists import ListKernel
+from .._kernels.updates import ADOPTING
 
 _grad, _layout = attrgetter("grad"), attrgetter("layout")
 
@@ -22,6 +25,7 @@ class Batch:
         copies: where each result is also written, rounded. None where there is no such place.
         fresh: the rows whose state was created for this step.
         skip: if this flag is set, the step must change nothing.
+        half: whether the gradients are amp's half ones. See `StepGuard.half_gradients`.
         grad_factor: what the gradients must be multiplied by.
     """
 
@@ -33,7 +37,12 @@ class Batch:
     states: list[dict[str, Any]] = field(default_factory=list)
     fresh: list[int] = field(default_factory=list)
     skip: Tensor | None = None
+    half: bool = False
     grad_factor: float | Tensor = 1.0
+
+    def kernel(self, plain: ListKernel) -> ListKernel:
+        """The form of an update kernel that this batch needs."""
+        return ADOPTING[plain] if self.half else plain
 
     def state(self, key: str) -> list[Tensor]:
         return list(map(itemgetter(key), self.states))
@@ -46,7 +55,8 @@ class Batch:
         chosen: dict[str, Any] = {
             name: values and [values[row] for row in rows] for name, values in lists.items()
         }
-        return replace(self, **chosen, fresh=[])
+        fresh = set(self.fresh)
+        return replace(self, **chosen, fresh=[i for i, row in enumerate(rows) if row in fresh])
 
 
 def gather(groups: list[dict[str, Any]], grads: Any = None, outputs: Any = None) -> list[Batch]:
@@ -57,11 +67,18 @@ def gather(groups: list[dict[str, Any]], grads: Any = None, outputs: Any = None)
     return [_gather(group, *lists) for group, lists in zip(groups, given, strict=True)]
 
 
+def gather_with(groups: list[dict[str, Any]], half_gradients: Mapping[int, Tensor]) -> list[Batch]:
+    """`gather`, with some gradients given by the ``id`` of their parameter."""
+    given = (list(map(half_gradients.get, map(id, group["params"]))) for group in groups)
+    return [_gather(group, grads, None) for group, grads in zip(groups, given, strict=True)]
+
+
 def _gather(group: dict[str, Any], given: list[Any] | None, copies: list[Any] | None) -> Batch:
     params = group["params"]
-    grads = list(map(_grad, params))
-    if given is not None:
-        grads = [own if grad is None else grad for grad, own in zip(given, grads, strict=True)]
+    if given is None:
+        grads = list(map(_grad, params))
+    else:
+        grads = [p.grad if grad is None else grad for p, grad in zip(params, given, strict=True)]
     batch = Batch(group, params, params, grads, copies)
     if NoneType in set(map(type, grads)):
         batch = batch.rows([row for row, grad in enumerate(grads) if grad is not None])

@@ -30,13 +30,17 @@ class FusedAdagrad(FusedOptimizer):
         self.adagrad_w_mode = int(adagrad_w_mode)
         self.set_grad_none = set_grad_none
 
+    @property
+    def takes_half_gradients(self) -> bool:
+        return True
+
     def step(self, closure: Closure = None) -> Any:  # type: ignore[override]
         """Update the parameters, and return what the closure returns."""
         return self._step(closure)
 
     def _update(self, batch: Batch) -> None:
         group = batch.group
-        updates.ADAGRAD.apply(
+        batch.kernel(updates.ADAGRAD).apply(
             batch.grads,
             batch.params,
             batch.state("sum"),

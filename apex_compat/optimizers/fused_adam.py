@@ -101,6 +101,10 @@ class FusedAdam(CapturableOptimizer):
 
         return [{"params": list(map(master, group["params"]))} for group in self.param_groups]
 
+    @property
+    def takes_half_gradients(self) -> bool:
+        return self._count == "group"
+
     def step(  # type: ignore[override]
         self,
         closure: Closure = None,
@@ -185,7 +189,7 @@ class FusedAdam(CapturableOptimizer):
         group = batch.group
         # As with torch's optimizers, a GradScaler leaves the gradients unscaled.
         unscale_grads = self.capturable and isinstance(batch.grad_factor, Tensor)
-        updates.ADAM.apply(
+        batch.kernel(updates.ADAM).apply(
             batch.grads,
             batch.params,
             batch.state("exp_avg"),

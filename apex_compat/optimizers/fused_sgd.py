@@ -59,6 +59,10 @@ class FusedSGD(FusedOptimizer):
         self.most_recent_scale: Any = 1.0
         self.scale_set_by_backward = False
 
+    @property
+    def takes_half_gradients(self) -> bool:
+        return True
+
     def step(self, closure: Closure = None) -> Any:  # type: ignore[override]
         """Update the parameters, and return what the closure returns."""
         return self._step(closure)
@@ -78,7 +82,7 @@ class FusedSGD(FusedOptimizer):
 
     def _launch(self, batch: Batch, first_use: bool) -> None:
         group = batch.group
-        updates.SGD.apply(
+        batch.kernel(updates.SGD).apply(
             batch.grads,
             batch.params,
             batch.state("momentum_buffer") if group["momentum"] != 0 else None,

@@ -55,8 +55,8 @@ INLINE Row row_of(const Lists<Rule>& lists, int row) {
   return {lists.indices ? lists.indices[row] : row, lists.types[row]};
 }
 
-// The slots in the mask kKnown are known to have the type kType.
-template <unsigned kKnown, Type kType, class Rule>
+// The slots in the mask kKnown are known to have the type kType, and those in kHalves to be fp16.
+template <unsigned kKnown, Type kType, unsigned kHalves = 0, class Rule>
 __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rule>& chunk) {
   using T = Traits<Rule>;
   using Term = typename T::template Term<Floats, Words>;
@@ -70,6 +70,7 @@ __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rul
   for (int s = 0; s < T::kCount; ++s) {
     data[s] = lists.data[Index(s) * lists.rows + chunk.row];
     type[s] = kKnown >> s & 1 ? kType : lists.types[Index(s) * lists.rows + chunk.row];
+    if (kHalves >> s & 1) type[s] = kHalf;
     bytes[s] = type[s] == kFloat ? 4 : 2;
   }
   const auto formula = lists.rule.bind(row_of(lists, chunk.row));
@@ -122,10 +123,11 @@ void dispatch(const Lists<Rule>& lists, Chunk<Rule>& chunk) {
     if (*types == kFloat) return apply_to_chunk<1, kFloat>(lists, chunk);
     return apply_to_chunk<1, kBFloat16>(lists, chunk);
   } else {
+    constexpr unsigned kHalves = Rule::kUsuallyHalf;
     for (int s = 0; s < T::kCount; ++s)
-      if (T::kReads >> s & 1 && types[Index(s) * lists.rows] != kFloat)
+      if (T::kReads >> s & 1 && types[Index(s) * lists.rows] != (kHalves >> s & 1 ? kHalf : kFloat))
         return apply_to_chunk<0, kAbsent>(lists, chunk);
-    return apply_to_chunk<T::kReads, kFloat>(lists, chunk);
+    return apply_to_chunk<T::kReads, kFloat, kHalves>(lists, chunk);
   }
 }
 

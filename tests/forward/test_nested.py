@@ -110,3 +110,14 @@ def test_the_caller_sees_what_forward_writes_into_a_container_that_was_cast():
     assert list(batch) == ["x", "history", "out"]
     assert batch["x"] is batch["history"][0] is x
     assert (batch["history"][1], batch["out"].item()) == (7, 2.0)
+
+
+@pytest.mark.parametrize("make", [Derived, lambda x: types.SimpleNamespace(value=x, extra=3)])
+def test_the_caller_sees_attributes_that_forward_sets(make):
+    class Counts(nn.Module):
+        def forward(self, state):
+            state.extra += 1
+
+    state = make(torch.ones(1))
+    wrap(Counts(), "O2")(state)
+    assert (state.extra, state.value.dtype) == (4, torch.float32)

@@ -152,3 +152,18 @@ def test_other_models_and_a_users_own_autocast_keep_their_bits():
     assert run.returncode == 0, run.stderr
     before, after = run.stdout.split()
     assert before == after
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_torch_compile_passes_through_the_table(inside):
+    def function(x):
+        return F.layer_norm(x.exp(), [4]).softmax(1), torch.einsum(
+            "ij,kj->ik", x.float(), x.float()
+        )
+
+    torch.compiler.reset()
+    model, x = wrap(Runs(function), "O1"), batch().half()
+    target = model if inside else function
+    with torch.autocast("cpu", torch.float16):
+        got, expected = torch.compile(target, backend="aot_eager")(x), target(x)
+    torch.testing.assert_close(got, expected, atol=2e-3, rtol=0)

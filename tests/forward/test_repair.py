@@ -239,3 +239,20 @@ def test_a_really_compiled_fp32_extension(level, visible, multiply):
         net(batch()).square().sum().backward()
     assert relative_error(flat_grads(model.parameters()), flat_grads(reference.parameters())) < 5e-3
     assert amp.report().repairs[0].operation == ("multiply" if visible else "Multiply.forward")
+
+
+@LEVELS
+def test_statistics_that_a_function_updates_are_updated_once(level):
+    class Count(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, count):
+            count.data.add_(1)
+            assert x.dtype == torch.float32
+            return x.clone()
+
+    model = Runs(lambda h: Count.apply(h, model.count))
+    model.register_buffer("count", torch.zeros(1))
+    wrap(model, level)
+    for _ in range(3):
+        model(batch())
+    assert model.count.item() == 3

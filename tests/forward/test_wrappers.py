@@ -1,7 +1,9 @@
 import copy
 import dataclasses
+import gc
 import inspect
 import io
+import weakref
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from apex_compat import amp
-from tests.training import Runs, backward, batch, dynamic, mlp, start, wrap
+from tests.training import Runs, backward, batch, dynamic, mlp, one_weight, start, wrap
 
 LEVELS = pytest.mark.parametrize("level", ["O1", "O2"])
 
@@ -226,3 +228,56 @@ def test_lazy_modules_take_the_levels_dtype():
     backward(model(batch()).sum(), optimizer)
     assert [m.weight.dtype for m in model] == [torch.float16, torch.float32]
     assert list(amp.master_params(optimizer))[-1].grad.tolist() == [6.0] * 3
+
+
+def test_a_loop_sees_edits_of_its_input_and_of_the_weights():
+    class Loop(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = one_weight(1.0)
+
+        def forward(self, edit_input):
+            x, seen = torch.ones(1, 1, requires_grad=True), []
+            for _ in range(7):
+                seen.append(self.layer(x).item())
+                with torch.no_grad():
+                    (x if edit_input else self.layer.weight).add_(1)
+            return seen
+
+    model = wrap(Loop(), "O1")
+    assert model(True) == model(False) == [1, 2, 3, 4, 5, 6, 7]
+
+
+def replicate(module):
+    """As DataParallel does it, which needs GPUs."""
+    replica = module._replicate_for_data_parallel()
+    for name, param in module.named_parameters(recurse=False):
+        setattr(replica, name, param.clone())
+    return replica
+
+
+def test_a_replica_casts_like_its_original_and_is_freed_at_once():
+    torch.manual_seed(0)
+    model = wrap(nn.Sequential(nn.GRUCell(4, 3)), "O2")
+    replica = replicate(model[0])
+    assert torch.equal(replica(batch(), torch.zeros(6, 3)).float(), model(batch()))
+    gc.disable()
+    try:
+        reference = weakref.ref(replica)
+        del replica
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+def test_a_layer_appended_after_initialize_is_adopted():
+    model = Runs(lambda h: model.extra[-1](h).dtype)
+    model.extra = nn.ModuleList([nn.Identity()])
+    wrap(model, "O2")(batch())
+    model.extra.append(nn.Linear(4, 4))
+    assert model(batch()) == torch.float16
+
+
+@LEVELS
+def test_a_scripted_layer_can_be_initialized(level):
+    assert wrap(torch.jit.script(one_weight(2.0)), level)(torch.ones(1, 1)).item() == 2.0

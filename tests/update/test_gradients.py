@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from apex_compat import amp
+from apex_compat._update import replicas
 from apex_compat._update.readback import Readback
 from apex_compat.optimizers import FusedAdam
 from tests.training import (
@@ -95,8 +96,9 @@ def test_delayed_passes_with_different_scales_add_up():
     assert master(optimizer).grad.item() == 3.0
 
 
-def test_model_zero_grad_cancels_a_skip_where_it_clears_the_gradients():
-    model, optimizer = dynamic(one_weight(), "O1")
+@LEVELS
+def test_model_zero_grad_cancels_a_skip(level):
+    model, optimizer = dynamic(one_weight(), level)
     backward(loss_for(model, math.nan), optimizer)
     model.zero_grad()
     backward(loss_for(model, 1.0), optimizer)
@@ -218,3 +220,58 @@ def test_host_reads_per_step(make, expected, monkeypatch):
         for _ in range(3):
             step()
     assert len(reads) == 3 * expected
+
+
+@LEVELS
+def test_zero_grad_inside_the_block_drops_only_what_came_before(level):
+    model, optimizer = dynamic(one_weight(), level)
+    backward(loss_for(model, 100.0), optimizer)
+    with amp.scale_loss(loss_for(model, 2.0), optimizer) as scaled:
+        optimizer.zero_grad()
+        scaled.backward()
+    optimizer.step()
+    assert model.weight.item() == -2.0
+
+
+@LEVELS
+def test_a_plain_pass_before_a_scaled_one_counts(level):
+    model, optimizer = dynamic(one_weight(), level)
+    loss_for(model, 1.0).backward()
+    backward(loss_for(model, 2.0), optimizer)
+    optimizer.step()
+    assert model.weight.item() == -3.0
+
+
+def test_clipped_leftovers_are_not_taken_for_plain_gradients():
+    model, optimizer = start(one_weight())
+    train(model, optimizer, 1.0)
+    nn.utils.clip_grad_norm_(model.parameters(), 64.0)
+    assert master(optimizer).grad is None
+
+
+@LEVELS
+def test_an_optimizers_getter_changes_nothing(level):
+    class Scheduled(torch.optim.SGD):
+        def get_lr(self):
+            return self.param_groups[0]["lr"]
+
+    model, optimizer = dynamic(one_weight(1.0), level, make=Scheduled)
+    train(model, optimizer, math.inf)
+    optimizer.get_lr()
+    model.zero_grad()
+    loss = model(torch.ones(1, 1, requires_grad=True)).sum()
+    optimizer.get_lr()
+    backward(loss, optimizer)
+    optimizer.step()
+    assert model.weight.item() == 0.0
+
+
+def test_under_ddp_the_scale_ignores_a_ranks_own_loss(monkeypatch):
+    """Other ranks see the overflow but not the loss, and all must keep one scale."""
+    monkeypatch.setattr(replicas, "distributed", lambda: True)
+    model, optimizer = dynamic(one_weight())
+    wrapper = nn.Module()
+    wrapper.module, wrapper.require_backward_grad_sync = model, True
+    with pytest.warns(UserWarning, match="NaN or infinite"):
+        train(model, optimizer, *[math.nan] * 6)
+    assert scale() == 16.0

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import io
+import pickle
 import weakref
 
 import pytest
@@ -237,3 +239,31 @@ def test_nothing_outlives_a_dropped_model(make):
     references = run()
     gc.collect()
     assert [ref() for ref in references if ref() is not None] == []
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))]
+)
+@OPTIMIZERS
+def test_a_copy_of_model_and_optimizer_trains_on(make, duplicate):
+    model, optimizer = start(one_weight(1.0), make=make, lr=0.25)
+    train(model, optimizer, 1.0, 1.0)
+    twin, twins_optimizer = duplicate((model, optimizer))
+    train(twin, twins_optimizer, 1.0)
+    assert (model.weight.item(), twin.weight.item()) == (0.5, 0.25)
+
+
+def test_masters_saved_by_hand_load_as_plain_data():
+    _, optimizer = start(one_weight(3.0))
+    file = io.BytesIO()
+    torch.save(list(amp.master_params(optimizer)), file)
+    assert torch.load(io.BytesIO(file.getvalue()), weights_only=True)[0].item() == 3.0
+
+
+def test_an_optimizer_built_and_loaded_later_keeps_fp32_state():
+    model, optimizer = start(one_weight(), make=torch.optim.Adam)
+    train(model, optimizer, 2.0**-13)
+    saved = copy.deepcopy(optimizer.state_dict())
+    late = torch.optim.Adam(model.parameters())
+    late.load_state_dict(saved)
+    assert late.state[master(late)]["exp_avg_sq"].item() == pytest.approx(2.0**-26 / 1000)
