@@ -32,6 +32,11 @@ def _linalg(name: str, advice: str) -> Removed:
     return _moved(f"apex_compat._legacy.linalg.{name}", f"use {advice}")
 
 
+def _helper(name: str, advice: str) -> Removed:
+    module = "apex_compat._legacy.helpers"
+    return Removed(f"{module}.{name}", module, f"use {advice}")
+
+
 def _stdlib(name: str, advice: str) -> Removed:
     return _moved(f"apex_compat._legacy.stdlib.{name}", f"use {advice}")
 
@@ -53,6 +58,7 @@ _NUMPY_RENAMED = {
     "cumproduct": "cumprod",
     "float_": "float64",
     "infty": "inf",
+    "int0": "intp",
     "longfloat": "longdouble",
     "mat": "asmatrix",
     "product": "prod",
@@ -60,6 +66,7 @@ _NUMPY_RENAMED = {
     "row_stack": "vstack",
     "sometrue": "any",
     "string_": "bytes_",
+    "typeDict": "sctypeDict",
     "unicode_": "str_",
 }
 
@@ -73,13 +80,34 @@ REMOVED: dict[str, Removed] = {
     **{f"numpy.{name}": Removed(name) for name in ("complex", "float", "int", "object", "str")},
     **{f"numpy.{old}": _moved(f"numpy.{new}") for old, new in _NUMPY_RENAMED.items()},
     "numpy.NINF": Removed('float("-inf")'),
+    "numpy.RankWarning": _moved("numpy.exceptions.RankWarning", "use numpy.exceptions"),
+    "numpy.VisibleDeprecationWarning": _moved(
+        "numpy.exceptions.VisibleDeprecationWarning", "use numpy.exceptions"
+    ),
     "numpy.alen": Removed("len"),
     "numpy.asscalar": Removed("lambda a: a.item()", advice="use a.item()"),
     "numpy.bool": Removed("bool", reported=False),
+    "numpy.in1d": Removed(
+        "lambda *a, **k: numpy.isin(*a, **k).ravel()", "numpy", "use numpy.isin(a, b).ravel()"
+    ),
     "numpy.long": Removed("int", reported=False),
+    "numpy.math": Removed("math", "math"),
     "numpy.trapz": _moved("numpy.trapezoid", "use numpy.trapezoid, which needs numpy 2"),
     "numpy.unicode": Removed("str"),
+    "numpy.warnings": Removed("warnings", "warnings"),
     "PIL.Image.ANTIALIAS": _moved("PIL.Image.LANCZOS"),
+    "PIL.Image.CUBIC": _moved("PIL.Image.BICUBIC"),
+    "PIL.Image.LINEAR": _moved("PIL.Image.BILINEAR"),
+    "PIL.PILLOW_VERSION": _moved("PIL.__version__"),
+    **{
+        f"torchvision.models.{family}.model_urls": _helper(
+            f"model_urls({family!r})", "get_model_weights(name).IMAGENET1K_V1.url"
+        )
+        for family in ("alexnet", "densenet", "resnet", "vgg")
+    },
+    "torchvision.models.resnet.load_state_dict_from_url": _moved(
+        "torch.hub.load_state_dict_from_url"
+    ),
     "torchvision.models.utils.load_state_dict_from_url": _moved(
         "torch.hub.load_state_dict_from_url"
     ),
@@ -99,6 +127,12 @@ REMOVED: dict[str, Removed] = {
     "torch._six.queue": Removed("queue", "queue"),
     "torch._six.string_classes": Removed("(str, bytes)"),
     "torch._six.with_metaclass": _stdlib("with_metaclass", "class C(Base, metaclass=Meta)"),
+    "torch._utils._accumulate": _moved("itertools.accumulate"),
+    "torch.autograd.gradcheck.zero_gradients": _helper("zero_gradients", "x.grad = None"),
+    "torch.hub._download_url_to_file": _moved("torch.hub.download_url_to_file"),
+    "torch.optim.lr_scheduler.SAVE_STATE_WARNING": Removed('""'),
+    "torch.irfft": _helper("irfft", "torch.fft.irfftn, which takes a complex tensor"),
+    "torch.rfft": _helper("rfft", "torch.fft.rfftn, whose result is complex"),
     "torch.btrifact": _moved("torch.linalg.lu_factor", "use torch.linalg.lu_factor(A)"),
     "torch.btrisolve": _moved("torch.lu_solve", "use torch.linalg.lu_solve(LU, pivots, B)"),
     "torch.cholesky": _linalg("cholesky", "torch.linalg.cholesky(A, upper=upper)"),

@@ -61,8 +61,9 @@ def _explain(file: object, error: str) -> str:
         cause = (
             f"it is damaged, or is not plain data ({detail[0] if detail else 'unknown content'})"
         )
+    name = getattr(file, "name", "a stream") if hasattr(file, "read") else file
     return (
-        f"torch.load refused {getattr(file, 'name', None) if hasattr(file, 'read') else file}: "
+        f"torch.load refused {name}: "
         f"{cause}. If you trust the file, pass --trust-checkpoints to `apex-compat run`, or "
         "trust_checkpoints=True to install(). That restores full unpickling, with which a "
         "checkpoint can run arbitrary code on this machine."

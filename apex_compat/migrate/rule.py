@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from apex_compat.migrate.edits import Edit, Finding
 from apex_compat.migrate.source import Source
 
-__all__ = ["Results", "Rule", "argument", "method_name", "rule"]
+__all__ = ["Results", "Rule", "argument", "is_super_init", "method_name", "rule"]
 
 Results = Iterable[Edit | Finding]
 
@@ -37,6 +37,10 @@ def method_name(call: ast.AST | None) -> str | None:
         case ast.Call(func=ast.Attribute(attr=name)):
             return name
     return None
+
+
+def is_super_init(call: ast.Call) -> bool:
+    return method_name(call) == "__init__" and ast.unparse(call.func).startswith("super(")
 
 
 def argument(call: ast.Call, position: int, keyword: str) -> ast.expr | None:

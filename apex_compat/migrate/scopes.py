@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from apex_compat.migrate.source import Source
 
-__all__ = ["bindings", "dotted_name", "imported_as", "is_bound", "scope_of", "uses", "values_of"]
+__all__ = ["base_class", "bindings", "dotted_name", "imported_as", "is_bound", "uses", "values_of"]
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
 
 
-def scope_of(source: Source, node: ast.AST) -> ast.AST:
+def _scope_of(source: Source, node: ast.AST) -> ast.AST:
     return next(parent for parent in source.ancestors(node) if isinstance(parent, _SCOPES))
 
 
@@ -21,14 +21,14 @@ def bindings(source: Source, name: str, at: ast.AST) -> list[ast.AST]:
     for depth, scope in enumerate(scopes):
         if depth and isinstance(scope, ast.ClassDef):
             continue
-        if found := [node for node in everywhere if scope_of(source, node) is scope]:
+        if found := [node for node in everywhere if _scope_of(source, node) is scope]:
             return found
     # A function may import a name for the whole module, with `global`.
     return [node for node in everywhere if _declared_global(source, node, name)]
 
 
 def _declared_global(source: Source, node: ast.AST, name: str) -> bool:
-    body = getattr(scope_of(source, node), "body", None)
+    body = getattr(_scope_of(source, node), "body", None)
     return isinstance(body, list) and any(
         isinstance(statement, ast.Global) and name in statement.names for statement in body
     )
@@ -68,6 +68,15 @@ def dotted_name(source: Source, node: ast.AST, at: ast.AST | None = None) -> str
     return meaning and ".".join([meaning, *attributes])
 
 
+def base_class(source: Source, node: ast.AST) -> str | None:
+    """The dotted name of the base of the class around ``node``, if that class has only one."""
+    owner = next((p for p in source.ancestors(node) if isinstance(p, ast.ClassDef)), None)
+    if not owner or len(owner.bases) != 1:
+        return None
+    base = owner.bases[0]
+    return dotted_name(source, base.value if isinstance(base, ast.Subscript) else base, at=owner)
+
+
 def values_of(source: Source, name: ast.Name, at: ast.AST) -> list[ast.expr | None]:
     """Everything that is assigned to a name, with None for a value that cannot be seen."""
     return [_assigned(source, binder) for binder in bindings(source, name.id, at)] or [None]
@@ -75,7 +84,7 @@ def values_of(source: Source, name: ast.Name, at: ast.AST) -> list[ast.expr | No
 
 def uses(source: Source, name: str, at: ast.AST) -> Iterator[ast.Name]:
     """Each occurrence of ``name`` in the scope around ``at``, and in the scopes inside it."""
-    scope = scope_of(source, at)
+    scope = _scope_of(source, at)
     for node in source.mentions(name):
         if isinstance(node, ast.Name) and node.id == name and scope in source.ancestors(node):
             yield node
@@ -83,4 +92,9 @@ def uses(source: Source, name: str, at: ast.AST) -> Iterator[ast.Name]:
 
 def _assigned(source: Source, binder: ast.AST) -> ast.expr | None:
     statement = source.parent(binder)
+    match statement and source.parent(statement):
+        case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple(elts=values)):
+            starred = any(isinstance(item, ast.Starred) for item in [*names, *values])
+            pairs = () if starred else zip(names, values, strict=False)
+            return next((value for name, value in pairs if name is binder), None)
     return statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None

@@ -72,6 +72,11 @@ class Source:
         """Replace only what follows the last dot."""
         return Edit(self.end(node) - len(node.attr), self.end(node), name)
 
+    def is_bare(self, argument: ast.AST) -> bool:
+        """Whether an argument, other than the first, has no brackets of its own."""
+        before = self.text[: self.start(argument)].rstrip()
+        return isinstance(argument, ast.keyword) or before.endswith(",")
+
     def remove_items(self, items: Sequence[ast.AST], unwanted: Container[ast.AST]) -> list[Edit]:
         """Remove some of a list of arguments or imported names, with their commas.
 

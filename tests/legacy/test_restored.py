@@ -25,6 +25,11 @@ def accuracy(output, target, k):
     correct = pred.t().eq(target.view(1, -1).expand(k, -1))
     return correct[:k].view(-1).float().sum(0).item()
 
+def assigned(x):
+    mask = torch.tensor([1, 0, 1]).byte()
+    x[~mask] = 8
+    return x
+
 def results():
     x, keep = torch.arange(3.0), torch.tensor([1, 0, 1], dtype=torch.uint8)
     batches = iter(torch.utils.data.DataLoader([5, 6]))
@@ -33,6 +38,10 @@ def results():
         accuracy(torch.tensor([[3.0, 2, 1], [1, 2, 3], [3, 2, 1]]), torch.tensor([0, 1, 2]), 2),
         x.masked_fill(keep, 9).tolist(),
         x.masked_fill(~keep, 9).tolist(),
+        x.masked_fill((~keep).view(3), 9).masked_fill(1 - (x < 2), 7).tolist(),
+        assigned(x.clone()).tolist(),
+        torch.optim.Adam([x], betas=(0, 0.5)).defaults["betas"],
+        torch.stft(torch.ones(4), 4, center=False).tolist(),
         x.to("cpu", async=True).masked_select(keep).tolist(),
         batches.next().item(),
         (np.zeros(1, np.float).dtype.name, np.int(2.5), -np.Inf, np.product([2, 3])),
@@ -48,6 +57,10 @@ OLD_RESULTS = [
     2,
     [9, 1, 9],
     [0, 9, 2],
+    [0, 9, 7],
+    [0, 8, 2],
+    (0, 0.5),
+    [[[4, 0]], [[0, 0]], [[0, 0]]],
     [0, 2],
     5,
     ("float64", 2, -INF, 6),

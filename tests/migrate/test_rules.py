@@ -8,6 +8,7 @@ from apex_compat.migrate.files import migrate_bytes
 
 NP = "import numpy as np\n"
 TORCH = "import torch\n"
+SCHEDULERS = "from torch.optim import lr_scheduler as s\n"
 
 REWRITTEN = [
     # apex
@@ -96,7 +97,38 @@ REWRITTEN = [
     ("x.to(d, async = f('async=1'))", "x.to(d, non_blocking = f('async=1'))"),
     (TORCH + "x.masked_fill_(m, 0)", TORCH + "x.masked_fill_(m.type(torch.bool), 0)"),
     (TORCH + "torch.masked_select(x, m)", TORCH + "torch.masked_select(x, m.type(torch.bool))"),
-    ("x.masked_fill(value=0, mask=1 - m)", "x.masked_fill(value=0, mask=(1 - m).bool())"),
+    ("x.masked_fill(value=0, mask=1 - m)", "x.masked_fill(value=0, mask=m != 1)"),
+    ("x.masked_fill(1. - (a > b), 0)", "x.masked_fill((a > b) != 1, 0)"),
+    ("x.masked_fill(1 - a - b, 0)", "x.masked_fill((1 - a - b).bool(), 0)"),
+    ("x.masked_fill((~m)[0].t(), 0)", "x.masked_fill((~m.bool())[0].t(), 0)"),
+    ("x.masked_fill(~a | b, 0)", "x.masked_fill(~a.bool() | b.bool(), 0)"),
+    ("x.masked_fill(flags & ~4, 0)", "x.masked_fill((flags & ~4).bool(), 0)"),
+    (
+        "m = p.byte()\nk = m & q\nx[k] = y[~m]",
+        "m = p.byte()\nk = m & q\nx[k.bool()] = y[~m.bool()]",
+    ),
+    ("x[m.to(torch.uint8)] = 0", "x[m.to(torch.uint8).bool()] = 0"),
+    (TORCH + "torch.optim.Adam(p, 1, (0, 0.9))", TORCH + "torch.optim.Adam(p, 1, (0.0, 0.9))"),
+    (
+        TORCH + "a, b = 0, 0.9\ntorch.optim.AdamW(p, betas=[a, b])",
+        TORCH + "a, b = 0, 0.9\ntorch.optim.AdamW(p, betas=[float(a), b])",
+    ),
+    (
+        TORCH + "torch.stft(x, (8))",
+        TORCH + "torch.view_as_real(torch.stft(x, (8), return_complex=True))",
+    ),
+    (
+        TORCH + "torch.stft(x, n_fft=8,  # a\n)",
+        TORCH + "torch.view_as_real(torch.stft(x, n_fft=8,  # a\nreturn_complex=True))",
+    ),
+    (
+        SCHEDULERS + "s.ReduceLROnPlateau(o, 'min', 0.5, 3, True, 0.1)",
+        SCHEDULERS + "s.ReduceLROnPlateau(o, 'min', 0.5, 3, 0.1)",
+    ),
+    (
+        SCHEDULERS + "class S(s._LRScheduler):\n  def f(e): super().__init__(o, e, verbose)",
+        SCHEDULERS + "class S(s._LRScheduler):\n  def f(e): super().__init__(o, e)",
+    ),
     ("x.masked_fill(~m.byte(), 0)", "x.masked_fill(~m.byte().bool(), 0)"),
     ("c[:k].view(-1).float().sum(0)", "c[:k].reshape(-1).float().sum(0)"),
     ("t = c[:, 1:]\nt.view(-1)", "t = c[:, 1:]\nt.reshape(-1)"),
@@ -154,6 +186,13 @@ LEFT_ALONE = [
     "from ruamel.yaml import YAML\nyaml = YAML()\nyaml.load(f)",
     TORCH + "class S(torch.utils.data.RandomSampler):\n  def f(s, d): super().__init__(d)",
     "MyStepLR(o, verbose=True)",
+    "class S(Mine):\n  def f(e): super().__init__(o, e, verbose)",
+    SCHEDULERS + "s.ReduceLROnPlateau(o, 'min', 0.5, 3, 0.1)",
+    "m = (~m).unsqueeze(1)\nx.masked_fill(m, 1)",
+    "m = p.byte()\ny = x[m]\nx[i] = x[np.zeros(3, np.uint8)] = 0",
+    "m = p.byte()\nm = m.long()\nx[m] = 0",
+    TORCH + "torch.optim.Adam(p, betas=(b, 0.9)), Adam(p, betas=(0, 0.9))",
+    TORCH + "torch.stft(x, 8, return_complex=False), torch.stft(x, **options), librosa.stft(x)",
     TORCH + "torch.load(f, weights_only=True), json.load(f), torch.jit.load(f)",
     "from apex_compat import amp\namp.initialize(m, opt_level='O1')\n"
     "clip_grad_norm_(m.parameters())",

@@ -75,7 +75,7 @@ def _simple_call(source: Source, node: ast.Attribute, name: str) -> list[Edit]:
     options = [*call.args[1:], *call.keywords]
     if name in _SAME_IN_LINALG and not options:
         return [source.rename(node, f"linalg.{node.attr}")]
-    if name == "torch.symeig" and len(options) == 1 and _is_bare(source, options[0]):
+    if name == "torch.symeig" and len(options) == 1 and source.is_bare(options[0]):
         match argument(call, 1, "eigenvectors"):
             case ast.Constant(value=True):
                 return [source.rename(node, "linalg.eigh"), source.replace(options[0], 'UPLO="U"')]
@@ -87,8 +87,3 @@ def _simple_call(source: Source, node: ast.Attribute, name: str) -> list[Edit]:
             ):
                 return [source.rename(node, "getfullargspec")]
     return []
-
-
-def _is_bare(source: Source, value: ast.AST) -> bool:
-    """Whether an argument has no brackets of its own, inside which a keyword cannot stand."""
-    return source.text[: source.start(value)].rstrip().endswith(",")
