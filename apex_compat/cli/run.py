@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -15,6 +16,8 @@ from apex_compat._legacy.hooks import Hooks
 __all__ = ["main"]
 
 _PROGRAM_SUFFIXES = (".py", ".pyc", ".pyw", ".pyz", ".sh", ".zip")
+#: Python's own options, except -E, -I and -S, with which it would not install us.
+_PYTHON_OPTION = re.compile(r"-[bBOqsuv]*([bBOqsuv]$|[cmWX])")
 
 
 def main(arguments: list[str]) -> int:
@@ -88,6 +91,8 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
         if argument.startswith("-m"):
             module = [argument[2:]] if argument[2:] else []
             return [*before, "-m"], [*module, *arguments[index + 1 :]]
+        if _PYTHON_OPTION.match(argument):
+            return before, [sys.executable, *arguments[index:]]
         is_report = before[-1:] == ["--report"] and not _looks_like_a_program(argument)
         if not argument.startswith("-") and not is_report:
             return before, arguments[index:]

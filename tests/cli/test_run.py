@@ -57,6 +57,14 @@ def test_a_module_behaves_as_under_python(python, write, target):
     assert outcome(python(*RUN, "-m", target, "--report", input="typed")) == expected
 
 
+def test_pythons_own_options_are_passed_to_it(python, write):
+    write(
+        "train.py", "import apex, sys; print(apex.__name__, sys.warnoptions, sys.argv, __debug__)"
+    )
+    result = python(*RUN, "--bf16", "-uO", "-W", "ignore", "train.py", "-u")
+    assert result.stdout == "apex_compat ['ignore'] ['train.py', '-u'] False\n"
+
+
 def test_an_archive_runs(python, tmp_path):
     with zipfile.ZipFile(tmp_path / "app.zip", "w") as archive:
         archive.writestr("__main__.py", "import apex; print(apex.__name__)")
