@@ -35,7 +35,9 @@ def normalize(
 ) -> Tensor:
     """`normalize_to`, except that autocast's dtype, where it is on, replaces ``dtype``."""
     device = input.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # torch 2.4 cannot compile the general question.
+    available = device in ("cpu", "cuda") or torch.amp.is_autocast_available(device)
+    autocast = available and torch.is_autocast_enabled(device)
     if not autocast or input.dtype == torch.float64:
         return normalize_to(norm, input, weight, bias, dtype, memory_efficient)
     # apex also rounded an fp32 input first, which turned a large residual stream into inf.

@@ -1,6 +1,7 @@
 """Replacing a parameter by others from which it is computed."""
 
 import copy
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,7 +71,7 @@ class Reparameterization:
         """The module that owns a dotted name, and the last part of the name."""
         path, _, leaf = name.rpartition(".")
         try:
-            return module.get_submodule(path), leaf
+            return functools.reduce(getattr, path.split("."), module) if path else module, leaf
         except AttributeError as error:
             raise ValueError(f"Cannot find the parameter {name!r}: {error}.") from None
 
