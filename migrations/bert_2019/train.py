@@ -57,8 +57,8 @@ def warmup_linear(progress, warmup):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=120)
-    parser.add_argument("--train_batch_size", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--train_batch_size", type=int, default=8)
     parser.add_argument("--learning_rate", type=float, default=3e-3)
     parser.add_argument("--warmup_proportion", type=float, default=0.1)
     parser.add_argument("--loss_scale", type=float, default=0, help="0 for dynamic scaling")
@@ -91,8 +91,8 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
         total += loss.item()
-        if step % 20 == 0:
-            print(f"step {step:4d}  loss {total / 20:.4f}  scale {optimizer.cur_scale:g}")
+        if step % 10 == 0:
+            print(f"step {step:4d}  loss {total / 10:.4f}  scale {optimizer.cur_scale:g}")
             total = 0.0
 
 
