@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 
 import torch
 import torch.distributed as dist
@@ -152,6 +153,7 @@ def main():
         train(train_loader, model, criterion, optimizer, epoch, args)
         validate(val_loader, model, criterion, epoch, args)
     if args.distributed:
+        time.sleep(0.1)  # torch 2.4 can hang if gloo is closed straight after a collective
         dist.destroy_process_group()
 
 

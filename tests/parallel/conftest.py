@@ -25,6 +25,8 @@ def serve(rank, connection):
                 torch.cuda.set_device(rank)
             backend = "nccl" if nccl else "gloo"
             dist.init_process_group(backend, store, TIMEOUT, world_size=size, rank=rank)
+            # Lives until the next test: torch 2.4 can hang if it frees a group that was just used.
+            _world = dist.group.WORLD
             torch.manual_seed(0)
             with torch.device(device):
                 check(rank, size, *arguments)
