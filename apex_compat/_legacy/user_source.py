@@ -5,6 +5,8 @@ The files stay as they are, and so does Python's bytecode cache, which plain Pyt
 
 import functools
 import importlib.util
+import io
+import linecache
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -41,7 +43,12 @@ def compile_file(path: str, notices: Notices) -> CodeType | None:
     except (OSError, SyntaxError, ValueError):
         return None  # Python will report it, in its own words
     rewritten = _rewrite(text, path, notices)
-    return None if rewritten is text else compile(rewritten, path, "exec", dont_inherit=True)
+    linecache.cache.pop(path, None)
+    if rewritten is text:
+        return None
+    # TorchScript compiles what `inspect.getsource` gives. An entry with no time never expires.
+    linecache.cache[path] = len(rewritten), None, io.StringIO(rewritten).readlines(), path
+    return compile(rewritten, path, "exec", dont_inherit=True)
 
 
 def _rewrite(text: str, path: str, notices: Notices) -> str:

@@ -30,7 +30,7 @@ def conversions(source: Source, mask: ast.expr, at: ast.AST) -> Iterator[Edit]:
         return
     # TorchScript has no Tensor.bool, and Tensor.to takes three times as long to do nothing.
     has_torch = scopes.dotted_name(source, ast.Name("torch"), at=at) == "torch"
-    conversion = ".type(torch.bool)" if has_torch else ".bool()"
+    conversion = ".type(torch.bool)" if has_torch else ".ne(0)"
     if isinstance(mask, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
         yield source.insert_after(mask, conversion)
     else:

@@ -88,9 +88,9 @@ def test_the_same_module_runs_alone_once_migrated(write, load):
     assert load("old").results() == OLD_RESULTS
 
 
-def test_a_converted_mask_still_compiles_to_torchscript(write, load):
-    path = write("old.py", "import torch\ndef f(x, mask): return x.masked_fill(mask, 9.0)")
-    path.write_bytes(migrate_file(path).after)
+@pytest.mark.parametrize("header", ["import torch", "from torch import nn"])
+def test_torchscript_compiles_the_rewritten_source(installed, write, load, header):
+    write("old.py", header + "\ndef f(x, mask): return x.masked_fill(mask, 9.0)")
     scripted = torch.jit.script(load("old").f)
     assert scripted(torch.zeros(2), torch.tensor([0, 1]).byte()).tolist() == [0, 9]
 
