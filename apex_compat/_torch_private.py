@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ __all__ = [
     "BatchNorm",
     "DispatchKey",
     "FunctionContext",
+    "any_autocast_enabled",
+    "ask_grad_scaler",
     "available",
     "current_node",
     "current_raw_stream",
@@ -32,14 +34,18 @@ __all__ = [
     "has_step_hooks",
     "in_backward",
     "is_functional_tensor_op",
+    "layout_guard",
     "note_step_called",
     "opted_out_of_autocast",
+    "own_children",
     "own_parameters",
+    "profiling",
     "queue_callback",
     "run_backward",
     "set_state_dict_hook",
     "storage_handle",
     "storage_use_count",
+    "stored_values",
     "uncompiled",
     "unshare_children",
     "version",
@@ -69,6 +75,10 @@ FunctionContext = _find("autograd.function.BackwardCFunction")
 #: Whether an op has a kernel for a dispatch key, both given by name.
 has_kernel = _find("_C._dispatch_has_kernel_for_dispatch_key")
 DispatchKey = _find("_C.DispatchKey")
+#: Ten times as fast as asking about one device. Without it, every call takes the slow way.
+any_autocast_enabled = _find("_C._is_any_autocast_enabled") or (lambda: False)
+#: Whether torch's profiler is recording.
+profiling = _find("autograd._profiler_enabled") or (lambda: True)
 #: How many tensors share a storage. Without it, memory is just not reused.
 storage_use_count = _find("_C._storage_Use_Count")
 
@@ -85,6 +95,10 @@ STEP_IS_TRACKED = "_wrapped_by_lr_sched"
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     """Its own parameters by name, at a tenth of the cost of ``parameters(recurse=False)``."""
     return module._parameters
+
+
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
 
 
 def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
@@ -169,6 +183,48 @@ def has_step_hooks(optimizer: Any) -> bool:
 def note_step_called(optimizer: Any) -> None:
     """Tell LR schedulers that ``step`` was called, so that a skipped one draws no warning."""
     optimizer._opt_called = True
+
+
+def layout_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """A fast test of whether as many tensors have these devices, dtypes, shapes and strides.
+
+    It keeps no tensor alive. None if this torch has no such thing, which costs only time.
+    """
+    return _new_guard(tensors) if _guards_work() else None
+
+
+def _new_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def _guards_work() -> bool:
+    """Memory safety rests on this private class, so it has to show that it sees each change."""
+    like = torch.empty(2, 2, dtype=torch.float32, device="cpu")
+    others = [like.t(), like[:1], like.view(torch.int32), torch.empty_like(like, device="meta")]
+    try:
+        check = _new_guard([like])
+        return check(like) and not any(map(check, others))
+    except (AttributeError, TypeError, RuntimeError):
+        return False
+
+
+def stored_values(sparse: torch.Tensor) -> torch.Tensor:
+    """A view of the values of a sparse tensor, even of one that is not coalesced."""
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def ask_grad_scaler(
+    scaler: Any, optimizer: torch.optim.Optimizer
+) -> tuple[torch.Tensor | None, list[torch.Tensor]]:
+    """The scale that the gradients still carry, and each device's count of non-finite ones.
+
+    GradScaler has no public way to tell this to an optimizer whose ``step`` takes ``grad_scaler``.
+    """
+    if scaler._per_optimizer_states[id(optimizer)]["stage"].name == "UNSCALED":
+        return None, list(scaler._found_inf_per_device(optimizer).values())
+    return scaler._get_scale_async(), list(scaler._check_inf_per_device(optimizer).values())
 
 
 def available(feature: str, *needed: object) -> bool:

@@ -50,10 +50,10 @@ def gpt2(device: torch.device) -> Task:
     tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids.to(device)
 
     def loss(model: nn.Module, step: int) -> Tensor:
-        window = tokens[:, 12 * (step % 4) :][:, :13]
+        window = tokens[:, 12 * step % 600 :][:, :13]
         return F.cross_entropy(model(window[:, :-1]).logits[0].float(), window[0, 1:])
 
-    return AutoModelForCausalLM.from_pretrained(name).eval(), loss, 2e-5
+    return AutoModelForCausalLM.from_pretrained(name).eval(), loss, 1e-4
 
 
 def with_torch(model: nn.Module, loss_of: Loss, lr: float, mixed: bool) -> Iterator[float]:

@@ -19,11 +19,12 @@ ALLOWED_GROWTH = 2 * 2**20
 def memory(device: torch.device) -> tuple[int, int]:
     """Peak bytes of the process and the device together, and the count of Python objects."""
     gc.collect()
+    objects = len(gc.get_objects())  # first, since listing them takes memory too
     unit = 1 if sys.platform == "darwin" else 1024
     held = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     if device.type == "cuda":
         held += torch.cuda.max_memory_allocated(device)
-    return held, len(gc.get_objects())
+    return held, objects
 
 
 def soak(level: str, make: type[torch.optim.Optimizer], device: torch.device) -> int:

@@ -34,7 +34,7 @@ def fused_adam(model: nn.Module) -> torch.optim.Optimizer:
     return FusedAdam(model.parameters(), lr=LR, weight_decay=0.01)
 
 
-def native_step(model: nn.Module, x: torch.Tensor) -> Step:
+def native_step(model: nn.Module, x: torch.Tensor, clip: bool) -> Step:
     optimizer = torch_adamw(model)
     scaler = torch.amp.GradScaler(x.device.type, init_scale=SCALE)
 
@@ -42,7 +42,10 @@ def native_step(model: nn.Module, x: torch.Tensor) -> Step:
         optimizer.zero_grad()
         with torch.autocast(x.device.type, torch.float16):
             output = model(x)
-        scaler.scale(output.float().square().mean()).backward()
+        scaler.scale(output.float().square().sum()).backward()
+        if clip:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         scaler.step(optimizer)
         scaler.update()
 
@@ -50,26 +53,32 @@ def native_step(model: nn.Module, x: torch.Tensor) -> Step:
 
 
 def our_step(
-    model: nn.Module, x: torch.Tensor, level: str, optimizer: torch.optim.Optimizer
+    model: nn.Module,
+    x: torch.Tensor,
+    level: str,
+    optimizer: torch.optim.Optimizer,
+    clip: bool = False,
 ) -> Step:
     amp.initialize(model, optimizer, opt_level=level, max_loss_scale=SCALE, verbosity=0)
 
     def step() -> None:
         optimizer.zero_grad()
-        with amp.scale_loss(model(x).square().mean(), optimizer) as scaled:
+        with amp.scale_loss(model(x).square().sum(), optimizer) as scaled:
             scaled.backward()
+        if clip:
+            nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1.0)
         optimizer.step()
 
     return step
 
 
-def compare(model: nn.Module, x: torch.Tensor, calls: int) -> None:
+def compare(model: nn.Module, x: torch.Tensor, calls: int, clip: bool = False) -> None:
     setups = {"O2, FusedAdam": ("O2", fused_adam), "O1, fused AdamW": ("O1", torch_adamw)}
-    steps = {PEER: native_step(copy.deepcopy(model), x)}
+    steps = {PEER: native_step(copy.deepcopy(model), x, clip)}
     for name, (level, make_optimizer) in setups.items():
         ours = copy.deepcopy(model)
-        steps[name] = our_step(ours, x, level, make_optimizer(ours))
-    timings = interleave(steps, x.device, calls=calls)
+        steps[name] = our_step(ours, x, level, make_optimizer(ours), clip)
+    timings = interleave(steps, x.device, rounds=31, calls=calls)
     for name in setups:
         print(timings.compare(name, PEER))
 
@@ -99,21 +108,29 @@ def bytes_per_parameter(device: torch.device) -> None:
     before = held()
     model = nn.Linear(width, width, bias=False, device=device)
     optimizer, x = fused_adam(model), torch.randn(1, width, device=device)
-    step = our_step(model, x, "O2", optimizer)
+    step = our_step(model, x, "O2", optimizer, clip=True)
     for _ in range(3):
         step()
-    with amp.scale_loss(model(x).square().mean(), optimizer) as scaled:
+    with amp.scale_loss(model(x).square().sum(), optimizer) as scaled:
         scaled.backward()
-    print(f"O2 with FusedAdam holds {(held() - before) / width**2:.1f} bytes per parameter")
+    print(
+        f"O2 with FusedAdam and clipping holds {(held() - before) / width**2:.1f} bytes per parameter"
+    )
 
 
 def main() -> None:
     device = argument_parser(__doc__).parse_args().device
     print(describe(device))
     print("80 x (Linear(8, 8), Tanh), batch 4: host overhead decides")
-    compare(stack(80, 8, device), torch.randn(4, 8, device=device), calls=10)
-    print("80 x (Linear(560, 560), Tanh), batch 1: casts and the update of 25M parameters decide")
-    compare(stack(80, 560, device), torch.randn(1, 560, device=device), calls=1)
+    compare(stack(80, 8, device), torch.randn(4, 8, device=device), calls=5)
+    large = stack(80, 560, device)
+    print("80 x (Linear(560, 560), Tanh), 25M parameters, batch 1")
+    compare(large, torch.randn(1, 560, device=device), calls=1)
+    # A CPU without fp16 arithmetic spends most of that step in the same products on both sides.
+    print("The same with an empty batch: the casts and the update alone")
+    compare(large, torch.randn(0, 560, device=device), calls=1)
+    print("The same at batch 1, with gradient clipping")
+    compare(large, torch.randn(1, 560, device=device), calls=1, clip=True)
     growth(device)
     bytes_per_parameter(device)
     if skipped := amp.report().skipped_steps:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from apex_compat._forward import nested
 from apex_compat._forward.state import Region
+from apex_compat._torch_private import own_children, own_parameters
 
 if TYPE_CHECKING:
     from apex_compat._forward.wrapper import CastForward
-
-_NO_ACCELERATOR = ("cpu", "meta")
 
 
 def opens_region(wrapper: CastForward, region: Region) -> bool:
@@ -39,8 +39,18 @@ def cast_output(wrapper: CastForward, result: Any, opened_region: bool) -> Any:
 def device_type(wrapper: CastForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """An accelerator's if the inputs or the weights are on one."""
     for arg in [*args, *kwargs.values()]:
-        if isinstance(arg, torch.Tensor) and arg.device.type not in _NO_ACCELERATOR:
+        if isinstance(arg, torch.Tensor) and not (arg.is_cpu or arg.is_meta):
             return arg.device.type
-    for param in wrapper.original.parameters():  # the first will do
-        return "cpu" if param.device.type in _NO_ACCELERATOR else param.device.type
-    return "cpu"
+    weight = _first_parameter(wrapper.original)
+    return "cpu" if weight is None or weight.is_cpu or weight.is_meta else weight.device.type
+
+
+def _first_parameter(module: nn.Module) -> Any:
+    """``next(module.parameters(), None)``, which would take as long as a small layer."""
+    for param in own_parameters(module).values():
+        if param is not None:
+            return param
+    for child in own_children(module).values():
+        if child is not None and (param := _first_parameter(child)) is not None:
+            return param
+    return None

@@ -49,7 +49,7 @@ def outermost(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwa
     kind: Hashable = (training, *map(type, args), *kwargs, *map(type, kwargs.values()))
     if len(record.settled) >= _MAX_KINDS_OF_CALL:
         kind = training
-    with state.entered(state.on_device(boundary.device_type(wrapper, args, kwargs))):
+    with state.amended(device_type=boundary.device_type(wrapper, args, kwargs)):
         return _at_boundary(wrapper, thread, kind, args, kwargs)
 
 
@@ -57,6 +57,7 @@ def nested(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs
     """A call from another module, of a kind that has not been seen to be plain."""
     record, region, now = wrapper.record, thread.region, state.CastState.current()
     special = wrapper.root or wrapper.keep_fp32 or wrapper.layer is Layer.RECURRENT
+    special |= region.watched and wrapper.layer is not None  # or else repair would come first
     wrapper.plain_in = None if special or boundary.opens_region(wrapper, region) else region
     in_island = region.dtype is not None and not region.paused and not now.autocast.enabled
     if not _torch_private.in_backward():
@@ -80,11 +81,19 @@ def layer(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs)
         if record.uses >= layers.SHARE_FROM_USE:
             return layers.call_sharing_weights(module, record, wrapper.run, args, kwargs)
     elif wrapper.layer is Layer.PLAIN and (half := wrapper.policy.half_dtype) is not None:
+        wrapper.mismatched |= layers.mismatch(module, args)
         if not region.paused and layers.needs_autocast(module, args):
             with state.entered(state.casting(region.device_type, half)):
                 return wrapper.run(*args, **kwargs)
         args = layers.matched_operands(module, args)
     return wrapper.run(*args, **kwargs)
+
+
+def first_mismatch(wrapper: CastForward, error: Exception, args: Args) -> bool:
+    """Whether one of torch's layers, whose inputs have fitted so far, needs a cast."""
+    if wrapper.layer is not Layer.PLAIN or wrapper.mismatched or not refusals.is_refusal(error):
+        return False
+    return layers.is_built_in(wrapper.original) and layers.mismatch(wrapper.original, args)
 
 
 def explain(wrapper: CastForward, error: Exception) -> None:
@@ -121,10 +130,10 @@ def _at_boundary(
 ) -> Any:
     inputs = boundary.input_cast(wrapper)
     if inputs is not None:
-        args, kwargs = inputs((args, kwargs))
+        args, kwargs = inputs.arguments(args, kwargs)
     opens, half = boundary.opens_region(wrapper, thread.region), wrapper.policy.autocast_dtype
     if wrapper.keep_fp32:
-        with state.entered(state.paused().with_autocast(False)):
+        with state.island():
             result = _watched_at_first(wrapper, thread, kind, args, kwargs)
     elif opens and half is not None:
         with state.entered(state.casting(thread.region.device_type, half)):

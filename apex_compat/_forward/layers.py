@@ -37,13 +37,17 @@ def classify(module: nn.Module, hidden: bool) -> Layer | None:
     """A user's ``forward`` may mix dtypes on purpose, so it is left to repair."""
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return Layer.RECURRENT
-    if isinstance(module, torch.jit.ScriptModule) or _weight_dtype(module) is None:
+    if isinstance(module, torch.jit.ScriptModule) or weight_dtype(module) is None:
         return None
-    home = getattr(type(module).forward, "__module__", None) or ""
-    built_in = home.startswith("torch.nn.") and home != "torch.nn.modules.loss"
-    if isinstance(module, _torch_private.BatchNorm) and _weight_dtype(module) == torch.float32:
+    if isinstance(module, _torch_private.BatchNorm) and weight_dtype(module) == torch.float32:
         return None  # takes any input
-    return Layer.PLAIN if built_in or hidden else None
+    return Layer.PLAIN if is_built_in(module) or hidden else None
+
+
+def is_built_in(module: nn.Module) -> bool:
+    """Whether its ``forward`` is that of one of torch's layers. A loss may be given fp32."""
+    home = getattr(type(module).forward, "__module__", None) or ""
+    return home.startswith("torch.nn.") and home != "torch.nn.modules.loss"
 
 
 def is_passive(module: nn.Module) -> bool:
@@ -53,15 +57,21 @@ def is_passive(module: nn.Module) -> bool:
     return type(module).__module__ in _PASSIVE and not any(True for _ in module.parameters())
 
 
+def mismatch(module: nn.Module, args: tuple[Any, ...]) -> bool:
+    """Whether a floating operand has another dtype than the weights."""
+    given = {getattr(arg, "dtype", None) for arg in args[:_OPERANDS]}
+    return bool(given.intersection(_MIXABLE) - {weight_dtype(module)})
+
+
 def needs_autocast(module: nn.Module, args: tuple[Any, ...]) -> bool:
     """Whether an fp32 layer is being given half."""
     given_half = bool(args) and getattr(args[0], "dtype", None) in HALF_DTYPES
-    return given_half and _weight_dtype(module) is torch.float32
+    return given_half and weight_dtype(module) is torch.float32
 
 
 def matched_operands(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """A half layer's operands in its dtype."""
-    weight = _weight_dtype(module)
+    weight = weight_dtype(module)
     if weight not in HALF_DTYPES:
         return args
     return (*(_to(arg, weight) for arg in args[:_OPERANDS]), *args[_OPERANDS:])
@@ -71,7 +81,7 @@ def recurrent_arguments(
     module: nn.Module, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """The input and the state in the dtype that the layer will compute in."""
-    dtype = _weight_dtype(module)
+    dtype = weight_dtype(module)
     if dtype not in _MIXABLE:
         return args, kwargs
     if torch.is_autocast_enabled(device_type):
@@ -109,8 +119,8 @@ def _to(value: Any, dtype: torch.dtype | None) -> Any:
     return value.to(dtype) if isinstance(value, torch.Tensor) and value.dtype in _MIXABLE else value
 
 
-def _weight_dtype(module: nn.Module) -> torch.dtype | None:
-    """Read at each call, since scripts call ``layer.float()`` after ``initialize``."""
+def weight_dtype(module: nn.Module) -> torch.dtype | None:
+    """The dtype of its first parameter, or else of its first floating buffer."""
     for param in _torch_private.own_parameters(module).values():
         if param is not None:
             return param.dtype

@@ -58,8 +58,14 @@ class Mapper:
             return value.to(self._to_dtype)
         return value
 
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call's arguments, more cheaply than as one nested value."""
+        return tuple([self(arg) for arg in args]), {key: self(arg) for key, arg in kwargs.items()}
+
     def write_back(self) -> None:
         """Repeat on the caller's containers whatever was done to our copies of them."""
+        if not self._copies:
+            return
         originals = {id(clone): original for original, clone, _ in self._copies}
         for original, clone, given in self._copies:
             now = {(write, place): item for write, place, item in _slots(clone)}

@@ -117,14 +117,9 @@ def _retry(func: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
     """Repair the ops of this block, at a few microseconds for each op that it runs."""
-    thread = state.local.state
-    region = thread.region
-    if region.watched or refusals.repair_mode() == "off" or torch.jit.is_tracing():
+    watched = state.local.state.region.watched
+    if watched or refusals.repair_mode() == "off" or torch.jit.is_tracing():
         yield
         return
-    thread.region = region.but(watched=True)
-    try:
-        with _RepairMode():
-            yield
-    finally:
-        thread.region = region
+    with state.amended(watched=True), _RepairMode():
+        yield

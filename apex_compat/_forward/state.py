@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from typing import Any, NamedTuple
 
@@ -27,12 +28,17 @@ class Region(NamedTuple):
 
     def but(self, **changes: Any) -> Region:
         """A region that differs in these fields. Equal regions are one object, for speed."""
-        region = self._replace(**changes)
-        return _regions.setdefault(region, region)
+        return _changed(self, **changes)
 
 
 OUTSIDE = Region()
 _regions = {OUTSIDE: OUTSIDE}
+
+
+@functools.cache
+def _changed(region: Region, **changes: Any) -> Region:
+    region = region._replace(**changes)
+    return _regions.setdefault(region, region)
 
 
 class Autocast(NamedTuple):
@@ -143,15 +149,28 @@ def casting(device_type: str, dtype: torch.dtype) -> CastState:
     return CastState(thread.record, region, Autocast(device_type, True, dtype))
 
 
-def on_device(device_type: str) -> CastState:
-    """The current state, for a model on this kind of device."""
-    state = CastState.current(device_type)
-    return state._replace(region=state.region.but(device_type=device_type))
+class amended:
+    """Runs a block with some fields of the region changed. torch's own state is slow to touch."""
+
+    __slots__ = ("_changes", "_previous")
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._previous = local.state.region
+        local.state.region = self._previous.but(**self._changes)
+
+    def __exit__(self, *exception: object) -> None:
+        local.state.region = self._previous
 
 
-def paused() -> CastState:
-    """The current state with amp's casts off. A user's own autocast is left alone."""
-    state = CastState.current()
-    if state.region.dtype is not None:
-        state = state.with_autocast(False)
-    return state._replace(region=state.region.but(paused=True))
+def island() -> entered:
+    """A block with amp's casts and autocast off."""
+    state = CastState.current().with_autocast(False)
+    return entered(state._replace(region=state.region.but(paused=True)))
+
+
+def paused() -> entered | amended:
+    """A block with amp's casts off. A user's own autocast is left alone."""
+    return amended(paused=True) if local.state.region.dtype is None else island()

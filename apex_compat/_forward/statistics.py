@@ -24,6 +24,8 @@ class StatisticsGuard:
 
     def before_call(self) -> None:
         """Undo what the last call spoiled, and note the values that this one starts from."""
+        if not self._norms:
+            return
         training = any(norm.training for norm in self._norms)
         if training or self in process.unchecked_statistics:
             self.check()
@@ -45,5 +47,5 @@ class StatisticsGuard:
 
 def check_statistics() -> None:
     """Called when a backward pass, and so any recomputation, has ended."""
-    for guard in list(process.unchecked_statistics):
+    for guard in list(process.unchecked_statistics) if process.unchecked_statistics else ():
         guard.check()

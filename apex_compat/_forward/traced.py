@@ -18,7 +18,7 @@ def call(wrapper: CastForward, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     outer, half = thread.region, wrapper.policy.half_dtype
     inputs = boundary.input_cast(wrapper)
     if inputs is not None:
-        args, kwargs = inputs((args, kwargs))
+        args, kwargs = inputs.arguments(args, kwargs)
     opens = boundary.opens_region(wrapper, outer)
     device_type = boundary.device_type(wrapper, args, kwargs)
     if opens:

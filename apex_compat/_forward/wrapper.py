@@ -12,7 +12,7 @@ import inspect
 import weakref
 from typing import Any
 
-from torch import is_autocast_enabled, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from apex_compat import _torch_private
@@ -22,7 +22,7 @@ from apex_compat._forward.records import Record, process
 from apex_compat._forward.state import Region, local
 from apex_compat._forward.statistics import StatisticsGuard
 from apex_compat._policy import Policy
-from apex_compat._torch_private import own_parameters
+from apex_compat._torch_private import any_autocast_enabled
 
 PICKLE_VERSION = 1
 _ATTACHED = ("forward", _torch_private.REPLICATE, "__prepare_scriptable__")
@@ -39,6 +39,7 @@ class CastForward:
         root: whether the module was handed to ``initialize``, and so casts at its boundary.
         keep_fp32: whether it is an fp32 island.
         plain_in: a region in which a call from another module needs nothing at the boundary.
+        mismatched: whether it is a layer that has been given another dtype than its weights'.
         statistics: guards the batch norms below it, once it has been an outermost call.
     """
 
@@ -62,6 +63,7 @@ class CastForward:
         self.module, self.inner, self.policy, self.record = module, inner, policy, record
         self.root, self.layer, self.keep_fp32 = root, layer, keep_fp32
         self.original = module
+        self.mismatched = False
         self.plain_in: Region | None = None
         self.statistics: StatisticsGuard | None = None
         for name in _INTROSPECTED:
@@ -87,20 +89,21 @@ class CastForward:
             if region is not self.plain_in or module.training not in record.settled:
                 return calls.nested(self, thread, args, kwargs)
             if region.dtype is not None:
-                if not is_autocast_enabled(region.device_type):
+                if not any_autocast_enabled():
                     return calls.nested(self, thread, args, kwargs)
                 if record.last_pass == thread.forward_pass:
                     return calls.layer(self, thread, args, kwargs)
                 record.last_pass, record.uses = thread.forward_pass, 1
-            elif self.layer is not None:
-                weight = own_parameters(module).get("weight")
-                given = getattr(args[0], "dtype", None) if len(args) == 1 else None
-                if weight is None or given is not weight.dtype:
-                    return calls.layer(self, thread, args, kwargs)
-            if self.inner is None:
-                return type(module).forward(module, *args, **kwargs)
-            return self.inner(*args, **kwargs)
+            elif self.mismatched:
+                return calls.layer(self, thread, args, kwargs)
+            if self.inner is not None:
+                return self.inner(*args, **kwargs)
+            if len(args) == 1 and not kwargs:  # the interpreter runs a plain call far faster
+                return type(module).forward(module, args[0])
+            return type(module).forward(module, *args, **kwargs)
         except refusals.ERRORS as error:
+            if calls.first_mismatch(self, error, args):
+                return calls.layer(self, thread, args, kwargs)
             calls.explain(self, error)
             raise
         finally:

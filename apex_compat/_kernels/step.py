@@ -108,11 +108,11 @@ def update_scale(
         raise ValueError(f"state must be int32 [4], not {state.dtype} {list(state.shape)}.")
     check_flag("overflow", overflow)
     device = state.device
-    if loss is not None:
+    if loss is not None and (loss.dtype is not torch.float32 or loss.device != device):
         loss = loss.to(device, torch.float32).view(())
     args = {
         "state": state,
-        "overflow": overflow.to(device),
+        "overflow": overflow if overflow.device == device else overflow.to(device),
         "loss": loss,
         "factor": factor,
         "min_scale": min_scale or 0.0,

@@ -28,7 +28,7 @@ class ScaledPass:
         everyone: Iterable[Stepper],
         journal: Journal,
     ) -> None:
-        loss = loss.float()
+        loss = loss if loss.dtype is torch.float32 else loss.float()
         scale = scaler.snapshot(loss.device)
         if isinstance(scale, torch.Tensor) and scale.device != loss.device:
             scale = scale.to(loss.device)

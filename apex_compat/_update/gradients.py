@@ -35,14 +35,13 @@ class ScaledGradients:
     ) -> None:
         self._allocate = allocate
         self.weights, self.masters, self.own, self.scale = weights, masters, own, scale
-        self._earlier: list[Tensor | None] = [None] * len(own)
+        self._earlier: list[Tensor | None] = []  # empty if no own parameter had a gradient
 
     def set_earlier_aside(self, copy: bool) -> None:
         """Clear the model's gradients. ``copy`` is for memory that DDP is about to write to."""
-        self._earlier = list(map(_grad, self.own))
-        if copy:
-            self._earlier = [None if grad is None else grad.clone() for grad in self._earlier]
-        if _any_present(self._earlier):
+        earlier = list(map(_grad, self.own))
+        if _any_present(earlier):
+            self._earlier = [g.clone() if copy and g is not None else g for g in earlier]
             clear(self.own)
         clear(self.weights)
 
@@ -56,24 +55,24 @@ class ScaledGradients:
             grad.mul_(self.scale)
 
     def forget_earlier(self) -> None:
-        self._earlier = [None] * len(self.own)
+        self._earlier = []
 
     def discard(self) -> None:
         """Go back to the gradients that were set aside."""
         clear(self.weights)
-        _assign(self.own, self._earlier)
+        _assign(self.own, self._earlier or [None] * len(self.own))
 
     def unscale(self, overflow: Tensor | None) -> None:
         """Leave the unscaled totals with the masters and the own parameters."""
-        add_to_masters(self.weights, self.masters, self.scale, overflow, self._allocate)
+        if self.masters:
+            add_to_masters(self.weights, self.masters, self.scale, overflow, self._allocate)
         self.unscale_own(overflow)
 
     def unscale_own(self, overflow: Tensor | None) -> None:
         grads = list(map(_grad, self.own))
-        totals = self._earlier if _any_present(self._earlier) else []
-        if totals:
-            _assign(self.own, totals)
-        _accumulate(self.own, grads, totals, self.scale, overflow, None)
+        if self._earlier:
+            _assign(self.own, self._earlier)
+        _accumulate(self.own, grads, self._earlier, self.scale, overflow, None)
 
 
 def add_to_masters(
@@ -158,7 +157,7 @@ def _sparse_total(
 
 
 def grads_of(params: Iterable[Tensor]) -> list[Tensor]:
-    return [grad for param in params if (grad := param.grad) is not None]
+    return [grad for grad in map(_grad, params) if grad is not None]
 
 
 def clear(params: Iterable[Tensor]) -> None:

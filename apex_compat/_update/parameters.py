@@ -135,8 +135,9 @@ class Parameters:
 
     def push(self) -> None:
         """Round the masters into the half weights."""
-        kernels.copy(self.masters, self.weights)
-        self.note_written()
+        if self.masters:
+            kernels.copy(self.masters, self.weights)
+            self.note_written()
 
     def note_written(self) -> None:
         """Record that weights and masters agree."""
@@ -167,7 +168,7 @@ class Parameters:
 
     def update_model(self) -> None:
         """Before a forward pass: let the model see edits of the masters."""
-        if self.shortcut.active:
+        if self.shortcut.active or not self.masters:
             return
         edited = self.masters_edited()
         if not (edited or self.exposed):

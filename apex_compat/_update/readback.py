@@ -16,13 +16,15 @@ class Readback:
 
     def __init__(self, source: torch.Tensor) -> None:
         self._arrived: torch.cuda.Event | None = None
+        self._host: torch.Tensor | bytes
         if source.is_cuda:
             self._host = torch.empty(source.shape, dtype=torch.int32, device="cpu", pin_memory=True)
             self._host.copy_(source, non_blocking=True)
             self._arrived = torch.cuda.Event()
             self._arrived.record(torch.cuda.current_stream(source.device))
         else:
-            self._host = source.to("cpu", torch.int32, copy=True)
+            here = source.is_cpu and source.dtype is torch.int32
+            self._host = host_bytes(source if here else source.to("cpu", torch.int32))
 
     def ready(self) -> bool:
         """Whether `values` would return without waiting."""
@@ -32,7 +34,8 @@ class Readback:
         """The numbers, after waiting for them if they are still on their way."""
         if self._arrived is not None and not self._arrived.query():
             self._arrived.synchronize()
-        return memoryview(host_bytes(self._host)).cast("i").tolist()
+        content = self._host if isinstance(self._host, bytes) else host_bytes(self._host)
+        return memoryview(content).cast("i").tolist()
 
 
 def host_bytes(tensor: torch.Tensor) -> bytes:

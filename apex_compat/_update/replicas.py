@@ -45,7 +45,7 @@ def is_reducing_wrapper(module: nn.Module) -> bool:
 def wrappers_around(*lists: list[torch.Tensor]) -> list[nn.Module]:
     """The wrappers that reduce the gradient of any of these model parameters."""
     found = []
-    for wrapper, ids in list(_wrappers.items()):
+    for wrapper, ids in list(_wrappers.items()) if _wrappers else ():
         if is_reducing_wrapper(wrapper):
             if ids is None:
                 ids = _wrappers[wrapper] = set(map(id, wrapper.parameters()))

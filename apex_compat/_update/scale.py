@@ -94,7 +94,8 @@ class LossScale:
         """The current scale. Later updates leave it alone, so autograd may save it."""
         if not self.dynamic:
             return self.value
-        return self._state(device).view(torch.float32)[0].clone()
+        self._state(device)
+        return self._scale.clone()
 
     def update(self, loss: torch.Tensor | None = None) -> torch.Tensor | None:
         """Count one pass by ``overflow``. Returns the device's state, if the scale is dynamic.
@@ -131,7 +132,11 @@ class LossScale:
             value, unskipped = self._on_host
             (bits,) = struct.unpack("i", struct.pack("f", value))
             state = [bits, min(unskipped, 2**30), 0, 0]
-            self._on_device = torch.tensor(state, dtype=torch.int32, device=device)
-        elif self._on_device.is_cpu and device.type != "cpu":
-            self._on_device = self._on_device.to(device)
+            return self._keep(torch.tensor(state, dtype=torch.int32, device=device))
+        if self._on_device.is_cpu and device.type != "cpu":
+            return self._keep(self._on_device.to(device))
         return self._on_device
+
+    def _keep(self, state: torch.Tensor) -> torch.Tensor:
+        self._on_device, self._scale = state, state.view(torch.float32)[0]
+        return state

@@ -187,7 +187,7 @@ class Stepper:
     def _end_step(self) -> None:
         skip = self.gradients.skip
         loss_ids, flags = skip.loss_ids, skip.stacked() if skip.known is None else skip.known
-        self._drop_gradients(keep=self._awaited_by_peers())
+        self._drop_gradients(self._awaited_by_peers() if self.params.masters else frozenset())
         self._journal.step(loss_ids, flags)
 
     def _drop_gradients(self, keep: frozenset[int] = frozenset()) -> None:

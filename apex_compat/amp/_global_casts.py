@@ -58,5 +58,5 @@ class GlobalCasts:
                 stacklevel=3,
             )
         args, kwargs = Mapper(widen)((args, kwargs))
-        with state.entered(state.paused()):
+        with state.paused():
             return run(*args, **kwargs)  # type: ignore[no-any-return]

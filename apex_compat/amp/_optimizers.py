@@ -154,6 +154,8 @@ def _methods(optimizer: Any, stepper: Stepper) -> dict[str, Method]:
     """Our versions of its methods. Called from within one another, they just pass the call on."""
     params = stepper.params
     guarded = _obeys_guard(optimizer)
+    # Without torch's wrapper, which only serves hooks and the profiler.
+    bare_step = functools.partial(inspect.unwrap(type(optimizer).step), optimizer)
 
     def step(run: Method, *args: Any, **kwargs: Any) -> Any:
         _torch_private.note_step_called(optimizer)
@@ -163,9 +165,11 @@ def _methods(optimizer: Any, stepper: Stepper) -> dict[str, Method]:
         if kwargs.get("closure") is not None:
             closure = kwargs.pop("closure")
             return stepper.step_with_closure(lambda c: run(*args, closure=c, **kwargs), closure)
-        with state.entered(state.paused()):
+        with state.paused():
             if args or kwargs:  # they may bring gradients of their own
                 params.shortcut.end()
+            if guarded and not _torch_private.has_step_hooks(optimizer):
+                run = run if _torch_private.profiling() else bare_step
             if guarded:
                 return stepper.guarded_step(optimizer, lambda: run(*args, **kwargs))
             return stepper.step(lambda: run(*args, **kwargs))

@@ -57,7 +57,7 @@ def scale_loss(
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
     """Turn off autocast and the function casts in this thread. Nothing is cast back to fp32."""
-    with state.entered(state.paused()):
+    with state.paused():
         yield
 
 

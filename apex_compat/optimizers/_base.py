@@ -1,5 +1,6 @@
 """What the fused optimizers share: everything but their update rules."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import repeat
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor
 
 from .._kernels.updates import Step, moments
+from .._torch_private import ask_grad_scaler
 from .._update.guard import GuardedOptimizer
 from .._update.readback import Readback, capturing
 from ._batch import Batch, gather, gather_with
 from ._counts import StepCounts
-from ._torch_private import ask_grad_scaler
 
 Closure = Callable[[], Any] | None
 
@@ -42,6 +43,12 @@ class FusedOptimizer(GuardedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._counts = StepCounts()
+
+    @functools.cached_property
+    def _dummy_overflow_buf(self) -> Tensor:
+        """The flag that subclasses such as fairseq's pass to the ``multi_tensor_*`` attributes."""
+        device = next((p.device for group in self.param_groups for p in group["params"]), None)
+        return torch.zeros(1, dtype=torch.int32, device=device)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Set the gradients to None, or fill them with zeros. The default is ``set_grad_none``."""
@@ -222,9 +229,11 @@ def _split_off_half_gradients(batches: list[Batch], scale: float | Tensor) -> li
         assert batch.copies is not None
         if NoneType in set(map(type, batch.copies)):
             own = [row for row, copy in enumerate(batch.copies) if copy is None]
-            split.append(batch.rows(own))
+            split.append(replace(batch.rows(own)))  # a copy even if that is every row
             batch = batch.rows([row for row, copy in enumerate(batch.copies) if copy is not None])
-        split.append(replace(batch, half=True, grad_factor=factor * batch.grad_factor))
+        plain = isinstance(batch.grad_factor, float) and batch.grad_factor == 1
+        batch.half, batch.grad_factor = True, factor if plain else factor * batch.grad_factor
+        split.append(batch)
     return split
 
 

@@ -77,6 +77,8 @@ def _gather(group: dict[str, Any], given: list[Any] | None, copies: list[Any] | 
     params = group["params"]
     if given is None:
         grads = list(map(_grad, params))
+    elif NoneType not in set(map(type, given)):
+        grads = given
     else:
         grads = [p.grad if grad is None else grad for p, grad in zip(params, given, strict=True)]
     batch = Batch(group, params, params, grads, copies)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from .. import amp_C
 from .._kernels import updates
 from ._base import Closure, FusedOptimizer
 from ._batch import Batch
@@ -13,6 +14,7 @@ class FusedAdagrad(FusedOptimizer):
     """``torch.optim.Adagrad`` without ``lr_decay``. ``adagrad_w_mode`` decouples weight decay."""
 
     obeys_guard = True
+    multi_tensor_adagrad = staticmethod(amp_C.multi_tensor_adagrad)
     _state_keys = ("sum",)
     _settings = ("adagrad_w_mode",)
     _count = None

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from .. import amp_C
 from .._kernels import updates, vectors
 from ._base import Closure, refuse_amsgrad
 from ._batch import Batch
@@ -47,6 +48,7 @@ class FusedAdam(CapturableOptimizer):
     """
 
     obeys_guard = True
+    multi_tensor_adam = staticmethod(amp_C.multi_tensor_adam)
     _state_keys = ("exp_avg", "exp_avg_sq")
     _settings = ("adam_w_mode", "capturable", "master_weights", "eps_mode")
     #: The ``scale`` and ``grad_norms`` of the step under way.

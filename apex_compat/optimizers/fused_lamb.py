@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .. import amp_C
 from ._base import Closure, refuse_amsgrad
 from ._lamb import Lamb
 
@@ -22,6 +23,8 @@ class FusedLAMB(Lamb):
     """
 
     obeys_guard = True
+    multi_tensor_lamb = staticmethod(amp_C.multi_tensor_lamb)
+    multi_tensor_l2norm = staticmethod(amp_C.multi_tensor_l2norm)
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import amp_C
 from .._kernels import layerwise
 from ._base import Closure, FusedOptimizer, refuse_amsgrad
 from ._batch import Batch
@@ -26,6 +27,7 @@ class FusedNovoGrad(FusedOptimizer):
     """
 
     obeys_guard = True
+    multi_tensor_novograd = staticmethod(amp_C.multi_tensor_novograd)
     _state_keys = ("exp_avg",)
     _settings = ("moment_mode",)
 

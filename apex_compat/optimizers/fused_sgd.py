@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.optim.optimizer import required
 
+from .. import amp_C
 from .._kernels import updates
 from ._base import Closure, FusedOptimizer
 from ._batch import Batch
@@ -21,6 +22,7 @@ class FusedSGD(FusedOptimizer):
     """
 
     obeys_guard = True
+    multi_tensor_sgd = staticmethod(amp_C.multi_tensor_sgd)
     _state_keys = ("momentum_buffer",)
     _settings = (
         "wd_after_momentum",

@@ -259,3 +259,12 @@ def test_a_step_can_be_compiled_around():
 def test_bad_arguments_are_named(build, error, message):
     with pytest.raises(error, match=message):
         build(ref.parameters())
+
+
+def test_a_subclass_can_launch_the_kernel_itself_as_fairseq_does():
+    param = torch.ones(2)
+    optimizer = FusedAdam([param])
+    lists = [[torch.tensor([3.0, -3.0])], [param], [torch.zeros(2)], [torch.zeros(2)]]
+    flag = optimizer._dummy_overflow_buf
+    optimizer.multi_tensor_adam(2048, flag, lists, 0.5, 0.9, 0.999, 1e-8, 1, 1, 1, 0.0)
+    assert param.tolist() == pytest.approx([0.5, 1.5])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._torch_private import stored_values
+from ..._torch_private import stored_values
 from ..runtime import mark_written
 from .rule import Call, Column, Fold, Rule
 

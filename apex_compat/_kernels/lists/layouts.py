@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch_private import layout_guard
+from ..._torch_private import layout_guard
 from .memory import is_dense, order_of
 
 #: ``enum Type`` in csrc/common/rule.h, where 0 is an absent tensor.

@@ -39,6 +39,10 @@ def tabulate(columns: Sequence[Any], indices: Sequence[int]) -> Table | None:
             data.frombytes(bytes(8 * len(first)))
             types.frombytes(bytes(len(first)))
             continue
+        if column is first and data:  # in place
+            data += data[: len(first)]
+            types += types[: len(first)]
+            continue
         classes = set(map(type, column))
         tensors, holes = _without_holes(column, first) if NoneType in classes else (column, [])
         classes.discard(NoneType)
