@@ -113,9 +113,8 @@ def bytes_per_parameter(device: torch.device) -> None:
         step()
     with amp.scale_loss(model(x).square().sum(), optimizer) as scaled:
         scaled.backward()
-    print(
-        f"O2 with FusedAdam and clipping holds {(held() - before) / width**2:.1f} bytes per parameter"
-    )
+    each = (held() - before) / width**2
+    print(f"O2 with FusedAdam and clipping holds {each:.1f} bytes per parameter")
 
 
 def main() -> None:
