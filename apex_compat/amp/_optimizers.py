@@ -118,7 +118,10 @@ def release(optimizer: Any) -> None:
             del vars(holder)[name]
             if earlier is not None:
                 vars(holder)[name] = earlier
-        if scheduled:
+        if scheduled and not hasattr(holder.step, _torch_private.STEP_IS_TRACKED):
+            # A scheduler that was built under amp warns unless it finds its mark on `step`.
+            holder.step = functools.partial(holder.step)
+            setattr(holder.step, _torch_private.STEP_IS_TRACKED, True)
             _torch_private.note_step_called(holder)
 
 

@@ -72,6 +72,7 @@ def test_autocast_covers_code_outside_the_model(level, dtype, device):
     assert amp.autocast()(lambda: x @ x.T)().dtype == dtype
 
 
+@pytest.mark.filterwarnings("error:.*optimizer.step")
 @pytest.mark.parametrize("make", [torch.optim.Adam, FusedAdam])
 def test_restore_gives_plain_objects_that_train_on_as_fp32_would(make):
     model, optimizer = start(mlp(norm=True), make=make, lr=1e-3)
@@ -89,7 +90,7 @@ def test_restore_gives_plain_objects_that_train_on_as_fp32_would(make):
     assert amp.restore(model, optimizer) == (model, optimizer)
     assert_close(list(model.parameters()), masters, atol=0, rtol=0)
     assert b"apex_compat" not in pickle.dumps(model)
-    assert not [name for name in vars(optimizer) if name.startswith("_amp") or name == "step"]
+    assert not [name for name in vars(optimizer) if name.startswith("_amp")]
     for net, each in ((model, optimizer), (reference, plain)):
         each.zero_grad()
         net(batch()).square().mean().backward()
