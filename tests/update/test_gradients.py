@@ -1,5 +1,6 @@
 """Accumulating, unscaling and skipping."""
 
+import functools
 import math
 
 import pytest
@@ -275,3 +276,29 @@ def test_under_ddp_the_scale_ignores_a_ranks_own_loss(monkeypatch):
     with pytest.warns(UserWarning, match="NaN or infinite"):
         train(model, optimizer, *[math.nan] * 6)
     assert scale() == 16.0
+
+
+def test_a_step_that_the_script_has_wrapped_still_runs_and_sees_no_bad_gradient():
+    model, seen = one_weight(), []
+    optimizer = FusedAdam(model.parameters(), lr=1.0)
+    inner = optimizer.step
+    optimizer.step = functools.wraps(inner)(lambda: seen.append(inner()))
+    amp.initialize(model, optimizer, opt_level="O2", max_loss_scale=1024, verbosity=0)
+    train(model, optimizer, 1.0, 100.0, 1.0)
+    assert (len(seen), model.weight.item()) == (2, -2.0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("scheduler_first", [True, False])
+def test_a_scheduler_leaves_a_fused_step_on_its_fast_path(scheduler_first):
+    model = one_weight()
+    optimizer = FusedAdam(model.parameters(), lr=1.0)
+    schedule = functools.partial(torch.optim.lr_scheduler.ExponentialLR, optimizer, 0.5)
+    scheduler = schedule() if scheduler_first else None
+    amp.initialize(model, optimizer, opt_level="O2", max_loss_scale=1024, verbosity=0)
+    scheduler = scheduler or schedule()
+    for _ in range(2):
+        train(model, optimizer, 1.0)
+        scheduler.step()
+    assert model.weight.item() == -1.5
+    assert "adopting_adam" in [use.kernel for use in amp.report().kernels]
