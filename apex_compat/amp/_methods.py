@@ -94,11 +94,11 @@ def _obeys_guard(optimizer: Any) -> bool:
     if not isinstance(optimizer, GuardedOptimizer):
         return False
     step, on_instance = type(optimizer).step, vars(optimizer).get("step")
-    by_scheduler = hasattr(on_instance, _torch_private.STEP_IS_TRACKED)
-    if on_instance is not None and not (
-        by_scheduler and getattr(on_instance, "__wrapped__", None) is step
-    ):
-        return False
+    if on_instance is not None:
+        by_scheduler = hasattr(on_instance, _torch_private.STEP_IS_TRACKED)
+        cells = getattr(on_instance, "__closure__", None) or ()
+        if not (by_scheduler and any(cell.cell_contents is step for cell in cells)):
+            return False
     # torch copies `step` into each subclass that it instantiates, so look for the first definition.
     definers = [
         cls
