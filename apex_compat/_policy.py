@@ -6,6 +6,8 @@ from typing import Literal
 import torch
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
+#: Those, and the complex types that are made of them. Older releases have only one.
+NARROW_DTYPES = (*HALF_DTYPES, torch.complex32, getattr(torch, "bcomplex32", torch.complex32))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.virtual_gpu import build
+
 # A kernel that fails to build must fail its test, not pass on the fallback.
 os.environ.setdefault("APEX_COMPAT_KERNELS", "strict")
 
@@ -20,7 +22,12 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+        try:
+            build.torch_folder()
+        except build.Unavailable as reason:
+            stop = pytest.fail if os.environ.get("CI") else pytest.skip
+            stop(f"no GPU, and the virtual GPU cannot run here: {reason}")
+        pytest.skip("no GPU: run `python -m tests.virtual_gpu -m pytest -m gpu`")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

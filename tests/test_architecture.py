@@ -3,9 +3,12 @@
 import ast
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+from tests import test_torch_private
 
 ROOT = Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "apex_compat").rglob("*.py"))
@@ -21,7 +24,8 @@ LAYERS = [
     {PUBLIC},
     {"_forward", "_update"},
     {"_kernels"},
-    {"_catalog", "_patches", "_policy", "_torch_private"},
+    {"_torch_support"},
+    {"_catalog", "_patches", "_policy", "_threads", "_torch_private"},
 ]
 RANK = {part: rank for rank, layer in enumerate(LAYERS) for part in layer}
 
@@ -53,19 +57,46 @@ def test_imports_run_one_way():
     assert upward == []
 
 
-def is_private(dotted):
-    private = (p for p in dotted.split(".") if p.startswith("_") and not p.endswith("__"))
-    return dotted.startswith("torch.") and any(not p.startswith("_foreach_") for p in private)
+#: Python's own, and the torch internals that start with no underscore.
+STANDARD = {"_fields", "_fields_", "_getframe", "_option_string_actions", "_replace", "_type_"}
+UNMARKED = set(test_torch_private.UNMARKED) - {"apply"}
+
+
+def names_defined_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr if ast.unparse(node.value) == "self" else ""
+
+
+def foreign_private_names(tree, ours):
+    """Private attributes, of any object, that the package does not define itself."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            name = str(getattr(node.args[:2][-1], "value", ""))
+        elif isinstance(node, ast.Attribute) and "private" not in ast.unparse(node.value):
+            name = node.attr
+        else:
+            continue
+        private = name.startswith("_") and not name.endswith("__") and not name.startswith("_amp")
+        if name in UNMARKED or (private and name not in ours | STANDARD):
+            yield name
 
 
 def test_private_torch_names_stay_in_their_file():
-    found = []
-    for path in SOURCES:
-        if path.name != "_torch_private.py":
-            nodes = ast.walk(ast.parse(path.read_bytes()))
-            used = [ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)]
-            found += [(path.name, name) for name in (*imports_of(path), *used) if is_private(name)]
+    paths = [path for path in SOURCES if path.name != "_torch_private.py"]
+    trees = {path: ast.parse(path.read_bytes()) for path in paths}
+    ours = {name for tree in trees.values() for name in names_defined_in(tree)}
+    found = [(p.name, name) for p in paths for name in foreign_private_names(trees[p], ours)]
+    found += [
+        (p.name, name) for p in paths for name in imports_of(p) if re.match(r"torch.*\._", name)
+    ]
     assert found == []
+    planted = ast.parse("ctx.to_save, module._modules, getattr(x, '_version'), torch._C._y")
+    assert len(list(foreign_private_names(planted, ours))) == 5
 
 
 IMPORT_EVERYTHING = """

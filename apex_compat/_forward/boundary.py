@@ -41,16 +41,21 @@ def device_type(wrapper: CastForward, args: tuple[Any, ...], kwargs: dict[str, A
     for arg in [*args, *kwargs.values()]:
         if isinstance(arg, torch.Tensor) and not (arg.is_cpu or arg.is_meta):
             return arg.device.type
-    weight = _first_parameter(wrapper.original)
-    return "cpu" if weight is None or weight.is_cpu or weight.is_meta else weight.device.type
+    # With a GPU at hand, the weights behind a first layer on the CPU may well be there.
+    return _accelerator_of(wrapper.original, search=torch.cuda.is_initialized()) or "cpu"
 
 
-def _first_parameter(module: nn.Module) -> Any:
-    """``next(module.parameters(), None)``, which would take as long as a small layer."""
+def _accelerator_of(module: nn.Module, search: bool) -> str | None:
+    """The first weight's device type, or with ``search`` the first that is an accelerator's.
+
+    ``module.parameters()`` would take as long as a small layer.
+    """
     for param in own_parameters(module).values():
-        if param is not None:
-            return param
+        if param is not None and not (param.is_cpu or param.is_meta):
+            return param.device.type  # type: ignore[no-any-return]
+        if param is not None and not search:
+            return "cpu"
     for child in own_children(module).values():
-        if child is not None and (param := _first_parameter(child)) is not None:
-            return param
+        if child is not None and (found := _accelerator_of(child, search)) is not None:
+            return found
     return None

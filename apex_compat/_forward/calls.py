@@ -49,7 +49,8 @@ def outermost(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwa
     kind: Hashable = (training, *map(type, args), *kwargs, *map(type, kwargs.values()))
     if len(record.settled) >= _MAX_KINDS_OF_CALL:
         kind = training
-    with state.amended(device_type=boundary.device_type(wrapper, args, kwargs)):
+    half = thread.region.half or wrapper.policy.half_dtype is not None
+    with state.amended(device_type=boundary.device_type(wrapper, args, kwargs), half=half):
         return _at_boundary(wrapper, thread, kind, args, kwargs)
 
 
@@ -74,7 +75,7 @@ def layer(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs)
     """Run the module's own ``forward``, on inputs that fit its weights."""
     module, record, region = wrapper.original, wrapper.record, thread.region
     if wrapper.layer is Layer.RECURRENT:
-        args, kwargs = layers.recurrent_arguments(module, region.device_type, args, kwargs)
+        args, kwargs = layers.recurrent_arguments(module, args, kwargs)
     if wrapper.layer is not None and region.dtype is not None:
         record.uses = record.uses + 1 if record.last_pass == thread.forward_pass else 1
         record.last_pass = thread.forward_pass

@@ -7,8 +7,9 @@ import torch
 
 from apex_compat._forward import refusals, state
 from apex_compat._forward.nested import tensors_in
-from apex_compat._forward.repair import Widened, may_be_statistics, version, without_autocast
-from apex_compat._policy import HALF_DTYPES
+from apex_compat._forward.repair import Widened, may_be_statistics, version
+from apex_compat._policy import NARROW_DTYPES
+from apex_compat._torch_private import DIRTY, TO_SAVE
 
 _ATTEMPT = "_amp_attempt"
 _FORWARD_WAS_FP32 = "_amp_forward_was_fp32"
@@ -45,7 +46,7 @@ class _Attempt:
             tensor.data.copy_(values)
 
     def saw_half(self) -> bool:
-        return any(tensor.dtype in HALF_DTYPES for tensor in self._given)
+        return any(tensor.dtype in NARROW_DTYPES for tensor in self._given)
 
     def left_no_trace(self) -> bool:
         untouched = list(map(version, self._given)) == self._versions
@@ -74,14 +75,13 @@ def forward(
     def in_fp32() -> Any:
         widened = Widened()
         wide_args, wide_kwargs = widened((args, kwargs))
-        with without_autocast():
+        with state.without_autocast():
             result = run(*wide_args, **wide_kwargs)
-        result = widened.write_back(result, ctx.dirty_tensors or ())
+        result = widened.write_back(result, getattr(ctx, DIRTY) or ())
         # Save the inputs themselves: they take half the memory, and keep double backward whole.
-        if ctx.to_save:
-            ctx.to_save = tuple(map(widened.original, ctx.to_save))
-        if ctx.dirty_tensors:
-            ctx.dirty_tensors = tuple(map(widened.original, ctx.dirty_tensors))
+        for name in (TO_SAVE, DIRTY):
+            if tensors := getattr(ctx, name):
+                setattr(ctx, name, tuple(map(widened.original, tensors)))
         vars(ctx)[_FORWARD_WAS_FP32] = True
         return result
 
@@ -100,7 +100,7 @@ def backward(function: type, ctx: Any, run: Callable[..., Any], grads: tuple[Any
         attempt.saved = widened(ctx.saved_tensors)
         attributes.update(widened(kept))
         try:
-            with without_autocast():
+            with state.without_autocast():
                 return run(*widened(grads))
         finally:
             attributes.update(kept)

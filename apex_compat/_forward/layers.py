@@ -77,14 +77,13 @@ def matched_operands(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...
     return (*(_to(arg, weight) for arg in args[:_OPERANDS]), *args[_OPERANDS:])
 
 
-def recurrent_arguments(
-    module: nn.Module, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def recurrent_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The input and the state in the dtype that the layer will compute in."""
     dtype = weight_dtype(module)
     if dtype not in _MIXABLE:
         return args, kwargs
-    if torch.is_autocast_enabled(device_type):
+    device_type = next(module.parameters()).device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
     cast = Mapper(lambda tensor: _to(tensor, dtype))
     named = {name: cast(arg) if name in ("input", "hx") else arg for name, arg in kwargs.items()}

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from apex_compat._policy import HALF_DTYPES
+from apex_compat._policy import NARROW_DTYPES
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.Size})
 
@@ -177,8 +177,16 @@ def floats_to(dtype: torch.dtype) -> Mapper:
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
-    """fp32 for a 16-bit tensor, and any other as it is."""
-    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
+    """fp32 for a 16-bit tensor, complex64 for a complex one of those, and any other as it is."""
+    if tensor.dtype not in NARROW_DTYPES:
+        return tensor
+    return tensor.to(torch.complex64) if tensor.is_complex() else tensor.float()
+
+
+def saturated(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """The tensor with its finite values brought into the range of ``dtype``."""
+    limit = torch.finfo(dtype).max
+    return tensor.where(tensor.isinf(), tensor.clamp(-limit, limit))
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

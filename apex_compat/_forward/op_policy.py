@@ -1,7 +1,6 @@
-"""The ops that apex or CUDA's autocast casts, added to the autocast of any device that lacks them.
+"""The op table: which ops amp casts besides those that autocast does.
 
-Each becomes an autocast kernel, so other ops pay nothing. Outside amp's own regions the kernel
-passes the call on untouched.
+Each row becomes a kernel of the dispatcher, so other ops pay nothing.
 """
 
 import functools
@@ -10,9 +9,10 @@ from typing import Any
 
 import torch
 
-from apex_compat import _patches, _torch_private
-from apex_compat._forward import state
+from apex_compat import _patches, _torch_private, _torch_support
+from apex_compat._forward import op_rules, scope_key, state
 from apex_compat._forward.nested import widen
+from apex_compat._forward.op_rules import each
 from apex_compat._policy import HALF_DTYPES
 
 #: Products, which gain from tensor cores.
@@ -26,67 +26,118 @@ FP32 = """
     pdist renorm
     gelu log_softmax softmax softplus
     group_norm layer_norm native_layer_norm rms_norm
-    grid_sampler upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d upsample_trilinear3d _upsample_bicubic2d_aa
     _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
     _upsample_nearest_exact3d
     ctc_loss
 """.split()
 
+#: Ops that one device cannot do in half, or whose inner products must not be autocast.
+FP32 += """
+    cholesky cholesky_inverse cholesky_solve geqrf inverse lu_solve orgqr ormqr pinverse qr svd
+    triangular_solve _lu_with_info linalg_cholesky linalg_cholesky_ex linalg_cond linalg_eig
+    linalg_eigh linalg_eigvals linalg_eigvalsh linalg_householder_product linalg_inv linalg_inv_ex
+    linalg_lstsq linalg_matrix_exp linalg_matrix_rank linalg_pinv linalg_qr linalg_solve linalg_svd
+    linalg_svdvals linalg_tensorinv linalg_tensorsolve
+    nanquantile quantile fractional_max_pool2d fractional_max_pool3d grid_sampler_2d grid_sampler_3d
+    native_group_norm
+""".split()
+
 #: Ops that need one dtype throughout, and take the widest they are given.
-WIDEST = "addcdiv addcmul atan2 bilinear cross dot index_put scatter_add tensordot vdot".split()
+WIDEST = """
+    addcdiv addcmul atan2 bilinear cross dot index_copy index_put scatter_add tensordot vdot
+""".split()
+
+_FFTS = [f"fft_{kind}fft{dims}" for kind in ("", *"i r ir h ih".split()) for dims in ("", "2", "n")]
+
+# The rows above apply at O1 and O4, on a device whose autocast lacks them. The rules below come
+# before autocast's own, on every device.
+Rules = dict[Callable[..., Any], list[str]]
+
+RULES: Rules = {
+    # CUDA would give ComplexHalf, which soon overflows and which few ops take.
+    op_rules.in_fp32: [*_FFTS, *"complex istft polar stft view_as_complex histc".split()],
+    op_rules.through_fp32: "igamma igammac special_i1 special_i1e".split(),
+    op_rules.in_place_through_fp32: "addr_ igamma_ igammac_".split(),
+    op_rules.in_fp32_under_autocast: [
+        "binary_cross_entropy",  # CUDA's autocast refuses it even in fp32
+        "grid_sampler",  # and leaves its coordinates in half
+        "linalg_matrix_norm",  # and hands it a half matrix to decompose
+    ],
+    op_rules.cudnn_recurrent: [_torch_private.CUDNN_RNN],
+    op_rules.embedding_bag: ["embedding_bag"],
+}
+
+#: Autocast sees to these, so only a process with a half model pays for them.
+RULES_WITHOUT_AUTOCAST: Rules = {
+    op_rules.attention: ["scaled_dot_product_attention"],
+    op_rules.norm: "group_norm layer_norm native_group_norm native_layer_norm".split(),
+    # Forward takes mixed operands, and backward, which nothing can repair, refuses them.
+    op_rules.widest: """
+        addr fractional_max_pool2d fractional_max_pool3d huber_loss mse_loss smooth_l1_loss
+    """.split(),
+}
 
 Cast = Callable[[Sequence[Any], torch.dtype], Sequence[Any]]
-_FEATURE = "the op policy table"
 
 
-def install() -> None:
-    """Register the table, once."""
-    has_kernel, keys = _torch_private.has_kernel, _torch_private.DispatchKey
-    if _patches.applied(_FEATURE) or not _torch_private.available(_FEATURE, has_kernel, keys):
-        return
-    libraries = [torch.library.Library("aten", "IMPL")]
-    _patches.remember(_FEATURE, libraries.clear)  # its kernels go when the library does
+def install(autocast: bool) -> None:
+    """Register what a level with autocast needs, or one without. Each part is registered once."""
+    if _torch_support.op_table.available():
+        _once("op rules", _register_rules, RULES)
+        if autocast:
+            _once("op casts", _register_casts)
+        else:
+            _once("op rules without autocast", _register_rules, RULES_WITHOUT_AUTOCAST)
+
+
+def _once(part: str, register: Callable[..., None], *args: Any) -> None:
+    if not _patches.applied(part):
+        libraries = [torch.library.Library("aten", "IMPL")]
+        _patches.remember(part, libraries.clear)  # its kernels go when the library does
+        register(libraries[0], *args)
+
+
+def _register_rules(library: torch.library.Library, rules: Rules) -> None:
+    for rule, names in rules.items():
+        for op in (op for name in names for op in _overloads(name)):
+            scope_key.register(library, op, rule)
+
+
+def _register_casts(library: torch.library.Library) -> None:
     for names, cast in ((HALF, _to_half), (FP32, _to_fp32), (WIDEST, _to_widest)):
         for op in (op for name in names for op in _overloads(name)):
-            for device_type, key in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
-                if not has_kernel(op.name(), key):
-                    kernel = functools.partial(_kernel, op, cast, device_type, getattr(keys, key))
-                    libraries[0].impl(op, kernel, key, with_keyset=True)
+            for device_type, name in (("cpu", "AutocastCPU"), ("cuda", "AutocastCUDA")):
+                if not _torch_private.has_kernel(op, name):
+                    key = _torch_private.dispatch_key(name)
+                    kernel = functools.partial(_kernel, op, cast, device_type, key)
+                    library.impl(op, kernel, name, with_keyset=True)
 
 
 def _overloads(name: str) -> list[Any]:
     packet = getattr(torch.ops.aten, name, None)  # older releases lack a few
     ops = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
-    return [op for op in ops if _torch_private.is_functional_tensor_op(op)]
+    ops = [op for op in ops if _torch_private.is_dispatched(op)]
+    return [op for op in ops if name.endswith("_") or not _torch_private.is_mutating(op)]
 
 
 def _kernel(
     op: Any, cast: Cast, device_type: str, key: Any, keyset: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if state.local.state.region.dtype is None:
+    if state.local.state.region.dtype is None:  # the user's own autocast
         return _torch_private.fall_through(op, key, keyset, args, kwargs)
     with _torch_private.without_key(key):
         return op(*cast(args, torch.get_autocast_dtype(device_type)), **kwargs)
 
 
-def _each(args: Sequence[Any], convert: Callable[[torch.Tensor], torch.Tensor]) -> list[Any]:
-    return [
-        convert(arg)
-        if isinstance(arg, torch.Tensor)
-        else (_each(arg, convert) if isinstance(arg, list) else arg)
-        for arg in args
-    ]
-
-
 def _to_half(args: Sequence[Any], half: torch.dtype) -> Sequence[Any]:
-    return _each(args, lambda t: t.to(half) if t.dtype in (torch.float32, *HALF_DTYPES) else t)
+    return each(args, lambda t: t.to(half) if t.dtype in (torch.float32, *HALF_DTYPES) else t)
 
 
 def _to_fp32(args: Sequence[Any], half: torch.dtype) -> Sequence[Any]:
-    return _each(args, widen)
+    return each(args, widen)
 
 
 def _to_widest(args: Sequence[Any], half: torch.dtype) -> Sequence[Any]:
-    mixed = any(getattr(arg, "dtype", None) is torch.float32 for arg in args)
-    return _each(args, widen) if mixed else args
+    return each(args, widen) if op_rules.is_mixed(args) else args

@@ -15,7 +15,7 @@ ERRORS = (RuntimeError, TypeError, ValueError, AssertionError)
 _ABOUT_DTYPES = re.compile(
     r"Half(Tensor|Type)?\b|Float(Tensor|Type)?\b|BFloat16|(?i:\bb?(float|fp)(16|32)\b|dtype"
     r"|scalar.?type|half.precision|(float|half) tensor|(be|expected) (a )?float\b"
-    r"|same type|unsafe to autocast)"
+    r"|same type|types other than float|unsafe to autocast)"
 )
 _MARK = "\n\napex_compat: "
 _MODES = {"0": "off", "1": "first", "always": "always"}

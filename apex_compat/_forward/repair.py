@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from apex_compat import _torch_private
 from apex_compat._forward import refusals, state
-from apex_compat._forward.nested import Mapper
-from apex_compat._policy import HALF_DTYPES
+from apex_compat._forward.nested import Mapper, saturated, widen
+from apex_compat._policy import HALF_DTYPES, NARROW_DTYPES
 
 #: These run arbitrary code, with effects that a second attempt would repeat.
 _NEVER_RETRIED = frozenset({"backward", "grad", "apply_", "map_", "map2_", "__set__"})
@@ -41,21 +41,20 @@ class Widened:
         written = {}
         for original, copy, before in self._copies.values():
             if version(copy) != before or any(copy is other for other in also):
-                limit = torch.finfo(original.dtype).max
-                source = copy.where(copy.isinf(), copy.clamp(-limit, limit)) if saturate else copy
+                source = saturated(copy, original.dtype) if saturate else copy
                 written[id(copy)] = original.copy_(source)
             elif may_be_statistics(original):
                 original.data.copy_(copy)
         return Mapper(lambda tensor: written.get(id(tensor), tensor))(result)
 
     def _widen(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.dtype not in HALF_DTYPES:
+        if tensor.dtype not in NARROW_DTYPES:
             return tensor
         if id(tensor) not in self._copies:
             recording = torch.is_grad_enabled()
             # Inference tensors have no version counter, and we need one to see writes.
             with torch.inference_mode(False), torch.set_grad_enabled(recording):
-                copy = tensor.float()
+                copy = widen(tensor)
             self._copies[id(tensor)] = (tensor, copy, version(copy))
             self._originals[id(copy)] = tensor
         return self._copies[id(tensor)][1]
@@ -69,10 +68,6 @@ def may_be_statistics(tensor: torch.Tensor) -> bool:
 
 def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else _torch_private.version(tensor)
-
-
-def without_autocast() -> state.entered:
-    return state.entered(state.CastState.current().with_autocast(False))
 
 
 class _RepairMode(TorchFunctionMode):
@@ -102,7 +97,7 @@ def _retry(func: Callable[..., Any], args: Any, kwargs: Any, error: Exception) -
         kwargs = {**kwargs, "dtype": torch.float32}
     wide_args, wide_kwargs = widened((args, kwargs))
     try:
-        with without_autocast():
+        with state.without_autocast():
             result = func(*wide_args, **wide_kwargs)
     except torch.cuda.OutOfMemoryError:
         raise

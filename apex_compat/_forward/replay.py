@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from apex_compat import _patches, _torch_private
+from apex_compat import _patches, _torch_private, _torch_support
 from apex_compat._forward import function_repair, repair, state
 from apex_compat._forward.records import process
+from apex_compat._torch_private import UNPACK_HOOK
 
 _STATE = "_amp_cast_state"
 _PREPARED = "_amp_prepared"
@@ -28,12 +29,9 @@ _NOTHING = contextlib.nullcontext()
 
 def install() -> None:
     """Patch torch, once. Outside a wrapped model the patches only pass calls on."""
-    _patches.wrap(saved_tensors_hooks, "__enter__", _enter_hooks)
-    context_base = _torch_private.FunctionContext
-    if _torch_private.available(
-        "replay into custom Functions", context_base, _torch_private.run_backward
-    ):
-        _patches.replace(context_base, "__init__", _init_context)
+    if _torch_support.replay.available():
+        _patches.wrap(saved_tensors_hooks, "__enter__", _enter_hooks)
+        _patches.replace(_torch_private.FunctionContext, "__init__", _init_context)
         _patches.wrap(torch.autograd, _torch_private.run_backward.__name__, _run_backward)
 
 
@@ -48,12 +46,12 @@ def replayed(recorded: state.CastState, function: Callable[..., Any], *args: Any
 def _enter_hooks(enter: Any, hooks: Any, args: Any, kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or state.local.state.outside:
         return enter(*args, **kwargs)
-    unpack = hooks.unpack_hook
-    hooks.unpack_hook = functools.partial(replayed, state.CastState.current(), unpack)
+    unpack = getattr(hooks, UNPACK_HOOK)
+    setattr(hooks, UNPACK_HOOK, functools.partial(replayed, state.CastState.current(), unpack))
     try:
         return enter(*args, **kwargs)
     finally:
-        hooks.unpack_hook = unpack
+        setattr(hooks, UNPACK_HOOK, unpack)
 
 
 def _run_backward(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
@@ -64,7 +62,7 @@ def _run_backward(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
     if thread.outside:
         return run(*args, **kwargs)
     thread.effects += 1
-    autocast = state.CastState.current().with_autocast(False).autocast
+    autocast = state.CastState.current().without_autocast().autocast
     with state.entered(state.CastState(None, state.OUTSIDE, autocast)):
         return run(*args, **kwargs)
 
@@ -88,9 +86,8 @@ def _prepare(context_class: Any) -> bool:
     home = function.__module__ or ""
     wanted = home == _CHECKPOINTS or not home.startswith(_SELF_SUFFICIENT)
     if wanted:
-        for name in ("apply", "apply_boxed"):
-            if hasattr(context_class, name):
-                setattr(context_class, name, _backward_through(getattr(context_class, name)))
+        for name in _torch_private.backward_entries(context_class):
+            setattr(context_class, name, _backward_through(getattr(context_class, name)))
         unpack = context_class.saved_tensors.__get__
         saved = property(lambda ctx: function_repair.saved_tensors(ctx, unpack))
         context_class.saved_tensors = context_class.saved_variables = saved
@@ -120,7 +117,7 @@ def _backward_through(apply: Callable[..., Any]) -> Callable[..., Any]:
         if recorded is None:
             return apply(ctx, *grads)
         if _torch_private.opted_out_of_autocast(ctx):
-            recorded = recorded.with_autocast(False)
+            recorded = recorded.without_autocast()
         function = _torch_private.function_of(type(ctx))
         run = functools.partial(apply, ctx)
         return replayed(recorded, function_repair.backward, function, ctx, run, grads)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from apex_compat._forward import scope_key
 from apex_compat._forward.records import Record
 
 
@@ -19,12 +20,14 @@ class Region(NamedTuple):
         dtype: what amp turned autocast on in, or None. An fp32 island does not change it.
         paused: inside ``disable_casts`` or a ``keep_fp32`` module.
         watched: ops that refuse their dtypes are being repaired.
+        half: inside a model or block that computes in 16 bits, where `scope_key` is on.
     """
 
     device_type: str = "cpu"
     dtype: torch.dtype | None = None
     paused: bool = False
     watched: bool = False
+    half: bool = False
 
     def but(self, **changes: Any) -> Region:
         """A region that differs in these fields. Equal regions are one object, for speed."""
@@ -42,27 +45,47 @@ def _changed(region: Region, **changes: Any) -> Region:
 
 
 class Autocast(NamedTuple):
-    """torch's autocast settings for one device type."""
+    """torch's autocast settings for a region's device, and for CUDA if that is another.
+
+    A model that starts on the CPU may go on to a GPU, so there both count.
+    """
 
     device_type: str
-    enabled: bool
-    dtype: torch.dtype
+    settings: tuple[tuple[str, bool, torch.dtype], ...]
     cached: bool = False
 
     @classmethod
     def current(cls, device_type: str) -> Autocast:
-        return cls(
-            device_type,
-            torch.is_autocast_enabled(device_type),
-            torch.get_autocast_dtype(device_type),
-            torch.is_autocast_cache_enabled(),
-        )
+        settings = [
+            (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in _with_cuda(device_type)
+        ]
+        return cls(device_type, tuple(settings), torch.is_autocast_cache_enabled())
+
+    @classmethod
+    def on(cls, device_type: str, dtype: torch.dtype) -> Autocast:
+        return cls(device_type, tuple((each, True, dtype) for each in _with_cuda(device_type)))
+
+    @property
+    def enabled(self) -> bool:
+        return self.settings[0][1]
+
+    def off(self) -> Autocast:
+        return self._replace(settings=tuple((d, False, dtype) for d, _, dtype in self.settings))
 
     def apply(self) -> None:
         # torch.autocast costs several times as much, and refuses CUDA where there is no GPU.
-        torch.set_autocast_enabled(self.device_type, self.enabled)
-        torch.set_autocast_dtype(self.device_type, self.dtype)
+        for device, enabled, dtype in self.settings:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
         torch.set_autocast_cache_enabled(self.cached)
+
+
+@functools.cache
+def _with_cuda(device_type: str) -> tuple[str, ...]:
+    # Counting asks NVML. `is_available` would start the driver, after which a fork cannot use it.
+    has_gpu = device_type == "cpu" and torch.cuda.device_count() > 0
+    return (device_type, "cuda") if has_gpu else (device_type,)
 
 
 class ThreadState:
@@ -115,9 +138,10 @@ class CastState(NamedTuple):
         thread = local.state
         thread.record, thread.region = self.record, self.region
         self.autocast.apply()
+        scope_key.turn(self.region.half)
 
-    def with_autocast(self, enabled: bool) -> CastState:
-        return self._replace(autocast=self.autocast._replace(enabled=enabled))
+    def without_autocast(self) -> CastState:
+        return self._replace(autocast=self.autocast.off())
 
 
 class entered:
@@ -145,8 +169,8 @@ def casting(device_type: str, dtype: torch.dtype) -> CastState:
     cuts the gradient of later uses. See `layers.call_sharing_weights` for where it is needed.
     """
     thread = local.state
-    region = thread.region.but(device_type=device_type, dtype=dtype, paused=False)
-    return CastState(thread.record, region, Autocast(device_type, True, dtype))
+    region = thread.region.but(device_type=device_type, dtype=dtype, paused=False, half=True)
+    return CastState(thread.record, region, Autocast.on(device_type, dtype))
 
 
 class amended:
@@ -160,14 +184,21 @@ class amended:
     def __enter__(self) -> None:
         self._previous = local.state.region
         local.state.region = self._previous.but(**self._changes)
+        scope_key.turn(local.state.region.half)
 
     def __exit__(self, *exception: object) -> None:
         local.state.region = self._previous
+        scope_key.turn(self._previous.half)
+
+
+def without_autocast(device_type: str | None = None) -> entered:
+    """A block with autocast off, for this device or the region's."""
+    return entered(CastState.current(device_type).without_autocast())
 
 
 def island() -> entered:
     """A block with amp's casts and autocast off."""
-    state = CastState.current().with_autocast(False)
+    state = CastState.current().without_autocast()
     return entered(state._replace(region=state.region.but(paused=True)))
 
 

@@ -41,7 +41,7 @@ def _layer(
     wrapper: CastForward, device_type: str, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if wrapper.layer is Layer.RECURRENT:
-        args, kwargs = layers.recurrent_arguments(wrapper.module, device_type, args, kwargs)
+        args, kwargs = layers.recurrent_arguments(wrapper.module, args, kwargs)
     elif wrapper.layer is Layer.PLAIN and not torch.is_autocast_enabled(device_type):
         at_o2 = wrapper.policy.autocast_dtype is None and not wrapper.keep_fp32
         if at_o2 and layers.needs_autocast(wrapper.module, args):

@@ -15,11 +15,11 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from apex_compat import _torch_private
+from apex_compat import _torch_private, _torch_support
 from apex_compat._forward import calls, op_policy, refusals, replay, traced
 from apex_compat._forward.layers import Layer, is_passive
 from apex_compat._forward.records import Record, process
-from apex_compat._forward.state import Region, local
+from apex_compat._forward.state import Region, local, paused
 from apex_compat._forward.statistics import StatisticsGuard
 from apex_compat._policy import Policy
 from apex_compat._torch_private import any_autocast_enabled
@@ -72,8 +72,7 @@ class CastForward:
         process.wrappers.add(self)
         if policy.half_dtype is not None:
             replay.install()
-        if policy.autocast_dtype is not None:
-            op_policy.install()
+            op_policy.install(autocast=policy.autocast_dtype is not None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Nearly every call stays in this method, so it is written for speed. See `calls`."""
@@ -179,6 +178,7 @@ class CastForward:
                 f"This model was pickled in format {saved['version']} by a newer apex_compat. "
                 "Upgrade apex_compat to load it."
             )
+        _torch_support.require_amp()
         self._start(
             saved["module"],
             saved["inner"],
@@ -196,9 +196,16 @@ class _ReplicaForward(CastForward):
     def __init__(self, wrapper: CastForward, replica: nn.Module) -> None:
         vars(self).update(vars(wrapper))
         self._replica = weakref.ref(replica)
+        self._paused = local.state.region.paused
         if getattr(wrapper.inner, "__self__", None) is wrapper.module:
             function, this = wrapper.inner.__func__, self._replica
             self.inner = lambda *args, **kwargs: function(this(), *args, **kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not (self._paused and local.state.outside):
+            return super().__call__(*args, **kwargs)
+        with paused():  # the replica runs in a thread that has not seen ``disable_casts``
+            return super().__call__(*args, **kwargs)
 
     @property
     def module(self) -> Any:  # type: ignore[override]

@@ -6,7 +6,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from apex_compat._torch_private import storage_handle, storage_use_count
+from apex_compat import _torch_support
+from apex_compat._torch_private import storage_users
 
 _alias = attrgetter("data")
 
@@ -30,19 +31,17 @@ class GradientBuffers:
     def release(self) -> None:
         self._owners: list[int] = []
         self._buffers: list[Tensor] = []
-        self._storages: list[int] = []
         self._unshared: list[int] = []
 
     def allocate(self, masters: Sequence[Tensor]) -> list[Tensor]:
-        if storage_use_count is None or not masters or not masters[0].is_cpu:
+        if not masters or not masters[0].is_cpu or not _torch_support.use_counts.available():
             return allocate(masters)
         owners = list(map(id, masters))
         if owners != self._owners or self._users() != self._unshared:
             self._buffers.clear()
             self._owners, self._buffers = owners, allocate(masters)
-            self._storages = list(map(storage_handle, self._buffers))
             self._unshared = self._users()
         return list(map(_alias, self._buffers))
 
     def _users(self) -> list[int]:
-        return list(map(storage_use_count, self._storages))
+        return list(map(storage_users, self._buffers))

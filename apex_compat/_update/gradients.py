@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from apex_compat._kernels import step as kernels
-from apex_compat._torch_private import version
+from apex_compat._torch_private import foreach_zero, version
 from apex_compat._update import buffers
 
 Scale = float | Tensor
@@ -175,7 +175,7 @@ def zero(params: Iterable[Tensor]) -> None:
         else:
             dense.append(grad)
     if dense:
-        torch._foreach_zero_(dense)
+        foreach_zero(dense)
 
 
 def mark_as_scaled(grads: Iterable[Tensor | None]) -> None:

@@ -87,7 +87,9 @@ class LossScale:
         return not self.dynamic and self.value == 1.0
 
     def assign(self, value: float, unskipped: int) -> None:
-        self._on_host, self._on_device = (value, unskipped), None
+        self._on_host = (value, unskipped)
+        if self._on_device is not None:  # in place, since a captured graph holds its address
+            self._on_device.copy_(self._from_host("cpu"))
         self.changes += 1
 
     def snapshot(self, device: torch.device) -> float | torch.Tensor:
@@ -129,13 +131,15 @@ class LossScale:
     def _state(self, device: torch.device) -> torch.Tensor:
         """The state that `kernels.update_scale` describes. It stays on its first accelerator."""
         if self._on_device is None:
-            value, unskipped = self._on_host
-            (bits,) = struct.unpack("i", struct.pack("f", value))
-            state = [bits, min(unskipped, 2**30), 0, 0]
-            return self._keep(torch.tensor(state, dtype=torch.int32, device=device))
+            return self._keep(self._from_host(device))
         if self._on_device.is_cpu and device.type != "cpu":
             return self._keep(self._on_device.to(device))
         return self._on_device
+
+    def _from_host(self, device: torch.device | str) -> torch.Tensor:
+        value, unskipped = self._on_host
+        (bits,) = struct.unpack("i", struct.pack("f", value))
+        return torch.tensor([bits, min(unskipped, 2**30), 0, 0], dtype=torch.int32, device=device)
 
     def _keep(self, state: torch.Tensor) -> torch.Tensor:
         self._on_device, self._scale = state, state.view(torch.float32)[0]

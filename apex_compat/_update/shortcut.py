@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from apex_compat import _torch_support
 from apex_compat._kernels import step as kernels
-from apex_compat._torch_private import run_backward
 from apex_compat._update import gradients
 from apex_compat._update.gradients import Scale
 from apex_compat._update.tripwire import Tripwire
@@ -33,7 +33,7 @@ class Shortcut:
     """
 
     def __init__(self, resume_upkeep: Callable[[], None]) -> None:
-        self.allowed = run_backward is not None  # amp must hear of later backward passes
+        self.allowed = _torch_support.replay.works  # amp must hear of later backward passes
         self.deferred: Deferred | None = None
         self._resume_upkeep = resume_upkeep
         self._on_masters, self._on_grads = Tripwire(self.end), Tripwire(self.end)

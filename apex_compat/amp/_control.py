@@ -53,7 +53,7 @@ def _autocast(file: str, line: int) -> Iterator[None]:
         record = _amp_state.regions[file, line] = Record(
             f"{file}:{line}", "amp.autocast block", is_block=True
         )
-    op_policy.install()
+    op_policy.install(autocast=True)
     watch = record.needs_watch or not record.settled or refusals.repair_mode() == "always"
     inside = state.casting(_models.current_device_type(), half)._replace(record=record)
     with state.entered(inside), repair.watching() if watch else contextlib.nullcontext():

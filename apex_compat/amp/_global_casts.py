@@ -23,7 +23,7 @@ class GlobalCasts:
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         replay.install()
-        op_policy.install()
+        op_policy.install(autocast=True)
         _patches.wrap(nn.Module, "__call__", self._adopt)
         _patches.wrap(nn.functional, "binary_cross_entropy", self._binary_cross_entropy)
         self._before = state.CastState.current(device_type)

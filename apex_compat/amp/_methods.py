@@ -28,7 +28,7 @@ def public(optimizer: Any, stepper: Stepper) -> dict[str, Method]:
     bare_step = functools.partial(inspect.unwrap(type(optimizer).step), optimizer)
 
     def step(run: Method, *args: Any, **kwargs: Any) -> Any:
-        _torch_private.note_step_called(optimizer)
+        setattr(optimizer, _torch_private.STEP_WAS_CALLED, True)
         check_statistics()
         if args and callable(args[0]):
             return stepper.step_with_closure(lambda c: run(c, *args[1:], **kwargs), args[0])

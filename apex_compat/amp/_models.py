@@ -1,13 +1,11 @@
 """The models that ``initialize`` is given: checking them, and preparing them."""
 
 from collections.abc import Iterable
-from itertools import islice
 from typing import Any
 
 import torch
 from torch import nn
 
-from apex_compat import _torch_private
 from apex_compat._forward import models as forward
 from apex_compat._forward.records import process
 from apex_compat._forward.weights import own_tensors
@@ -51,7 +49,7 @@ def already_half(models: list[nn.Module]) -> list[str]:
 
 
 def device_of(models: list[nn.Module]) -> torch.device:
-    devices = (param.device for model in models for param in islice(model.parameters(), 1))
+    devices = (param.device for model in models for param in model.parameters())
     return next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
@@ -66,9 +64,9 @@ def bare(model: nn.Module) -> nn.Module:
         if isinstance(model, nn.DataParallel) or replicas.is_reducing_wrapper(model):
             replicas.note_wrapper(model)
             inner = model.get_submodule("module")
+        elif type(model).__name__ == "OptimizedModule":  # what torch.compile returns
+            inner = next(model.children())
         else:
-            inner = _torch_private.uncompiled(model)
-        if inner is model:
             return model
         model = inner
 

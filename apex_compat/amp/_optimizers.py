@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from apex_compat import _patches, _torch_private
+from apex_compat import _patches, _torch_private, _torch_support
 from apex_compat._policy import Policy
 from apex_compat._update import checkpoint, masters
 from apex_compat._update.guard import GuardedOptimizer
@@ -49,6 +49,8 @@ def check(optimizer: Any) -> None:
             "optimizers must be an optimizer or a list of them, but got "
             f"{type(optimizer).__name__}. An optimizer has `param_groups` and `step`."
         )
+    _torch_support.optimizers.require()
+    _torch_support.scheduler_marks.available()
 
 
 def stepper_of(optimizer: Any) -> Stepper:
@@ -114,7 +116,7 @@ def release(optimizer: Any) -> None:
             # A scheduler that was built under amp warns unless it finds its mark on `step`.
             holder.step = functools.partial(holder.step)
             setattr(holder.step, _torch_private.STEP_IS_TRACKED, True)
-            _torch_private.note_step_called(holder)
+            setattr(holder, _torch_private.STEP_WAS_CALLED, True)
 
 
 def _is_optimizer(value: Any) -> bool:

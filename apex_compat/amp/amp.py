@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 import wrapt
 
+from apex_compat import _torch_support
 from apex_compat._forward.user_functions import Rule, caster, register
 from apex_compat.amp import _levels, lists
 from apex_compat.amp._amp_state import _amp_state
@@ -72,6 +73,7 @@ def init(
     """
     if not enabled:
         return NoOpHandle()
+    _torch_support.require_amp()
     if isinstance(loss_scale, bool):  # until 2019 the second argument was enable_caching
         enable_caching, loss_scale = bool(loss_scale), "dynamic"
     level = _levels.level_named("O1")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from apex_compat import _kernels
+from apex_compat import _kernels, _torch_support
 from apex_compat._forward import refusals
 from apex_compat._forward.records import process
 from apex_compat._update import replicas
@@ -67,6 +67,7 @@ def initialize(
         return returned
 
     # Everything is checked before anything is changed.
+    _torch_support.require_amp()
     level = _levels.level_named(opt_level)
     given = (
         cast_model_type,

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 import apex_compat
+from apex_compat import _torch_support
 from apex_compat._catalog.extensions import EXTENSIONS
 from apex_compat._kernels.runtime import nvrtc, toolchain
 from apex_compat._kernels.runtime.settings import KernelError
@@ -27,6 +28,11 @@ def versions() -> Rows:
     yield "Python", f"{platform.python_version()} at {sys.executable}, on {platform.platform()}"
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "the CPU only"
     yield "torch", f"{torch.__version__}, built for {'ROCm' if torch.version.hip else build}"
+    if _torch_support.RELEASE > _torch_support.NEWEST:
+        yield "", f"It is newer than those tested ({_torch_support.TESTED}). Everything is tried."
+    for feature in _torch_support.FEATURES:
+        if not feature.works:
+            yield "", f"It lacks an internal name that is needed for {feature.name}."
     for name in ("numpy", "wrapt", "ninja"):
         try:
             yield name, importlib.metadata.version(name)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .. import _torch_support
 from .._kernels.updates import Step, moments
 from .._torch_private import ask_grad_scaler
 from .._update.guard import GuardedOptimizer
@@ -144,6 +145,7 @@ class FusedOptimizer(GuardedOptimizer):
         guard = self.amp_guard
         skip = None if guard is None else guard.skip
         if grad_scaler is not None and grad_scaler.is_enabled():
+            _torch_support.grad_scaler.require()
             scale, counts = ask_grad_scaler(grad_scaler, self)
         else:
             scale, found = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import amp_C
+from .. import _torch_support, amp_C
 from .._kernels import layerwise
+from .._torch_private import foreach_copy
 from ._base import Closure, FusedOptimizer, refuse_amsgrad
 from ._batch import Batch
 
@@ -85,7 +86,8 @@ class FusedNovoGrad(FusedOptimizer):
                 views = [norms[place_of[id(owner)]] for owner in part.owners]
                 gathered = torch.stack(views)
                 self._launch(part, gathered)
-                torch._foreach_copy_(views, list(gathered))
+                _torch_support.updates.require()
+                foreach_copy(views, list(gathered))
 
     def _start_norms(self, batch: Batch) -> None:
         group, fresh = batch.group, batch.rows(batch.fresh)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from apex_compat._torch_private import foreach_copy
 from apex_compat.apex_C import unflatten
 
 __all__ = ["Bucket", "Formula"]
@@ -52,7 +53,7 @@ class Bucket:
                 views.append(view)
                 grads.append(grad.to_dense() if grad.is_sparse else grad)
         if views:
-            torch._foreach_copy_(views, grads)
+            foreach_copy(views, grads)
         if formula.before != 1:
             self._flat.mul_(formula.before)
         self._work = dist.all_reduce(self._flat, group=group, async_op=True)
@@ -92,7 +93,7 @@ class Bucket:
                 torch.mul(view, factor, out=grad)
         else:
             self._flat.mul_(factor)
-            torch._foreach_copy_(grads, views)
+            foreach_copy(grads, views)
 
     def _allocate(self, formula: Formula) -> None:
         first = self.params[0]

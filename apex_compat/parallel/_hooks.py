@@ -1,15 +1,16 @@
 """The link between autograd and a DistributedDataParallel wrapper."""
 
-import functools
 import math
 import threading
 import weakref
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from apex_compat.parallel._backward_end import BackwardEnd, require_engine_support
+from apex_compat._forward.nested import tensors_in
+from apex_compat.parallel._backward_end import BackwardEnd
 from apex_compat.parallel._bucket import Formula
 from apex_compat.parallel._reduction import Reduction
 from apex_compat.parallel._schedule import Schedule
@@ -23,17 +24,18 @@ __all__ = ["GradientHooks"]
 class GradientHooks:
     """Runs one `Reduction` for each backward pass that reaches the wrapper's parameters.
 
-    Everything starts from the first gradient of a pass, and nothing from ``forward``. The options
+    A reduction starts from the first gradient of a pass, and never from ``forward``. The options
     are read from the wrapper then too, because scripts change them as they go. The hooks are
     removed when the wrapper is dropped.
     """
 
     def __init__(self, wrapper: "DistributedDataParallel") -> None:
-        require_engine_support()
         self._wrapper = cast("DistributedDataParallel", weakref.proxy(wrapper))
         self._handles: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
         self._schedule = Schedule([])
-        self._running: tuple[weakref.ref[BackwardEnd], Reduction] | None = None
+        self._end: Callable[[], BackwardEnd | None] = lambda: None
+        self._reduction: Reduction | None = None
+        self._spans_devices = False
         # Autograd has a thread for each device, and a model may span several.
         self._lock = threading.Lock()
         weakref.finalize(wrapper, self._remove_hooks)
@@ -47,6 +49,7 @@ class GradientHooks:
                 self._hook(param)
             if param.requires_grad or param.grad is not None:
                 params.append(param)
+        self._spans_devices = len({param.device for param in params}) > 1
         return params
 
     def _hook(self, param: torch.Tensor) -> None:
@@ -60,17 +63,29 @@ class GradientHooks:
         for _, handle in self._handles.values():
             handle.remove()
 
+    def watch_outputs(self, outputs: Any) -> None:
+        """Learn of a backward pass as it enters the module, if `BackwardEnd` needs that."""
+        for output in tensors_in(outputs) if self._spans_devices else ():
+            if output.grad_fn is not None:
+                output.grad_fn.register_prehook(self._enter)
+
+    def _enter(self, _: object) -> None:
+        with self._lock:
+            self._watch()
+
     def _arrive(self, param: torch.Tensor) -> None:
         if self._wrapper._disable_allreduce:
             return
         with self._lock:
-            end = self._running and self._running[0]()
-            if end is None or self._running is None:
-                reduction = self._begin()
-                end = BackwardEnd(functools.partial(self._finish, reduction))
-                self._running = weakref.ref(end), reduction
-            end.watch()
-            self._running[1].arrive(param)
+            self._watch()
+            self._reduction = self._reduction or self._begin()
+            self._reduction.arrive(param)
+
+    def _watch(self) -> None:
+        if (end := self._end()) is None:  # no pass is running, though the last may have failed
+            end = BackwardEnd(self._finish)
+            self._end, self._reduction = weakref.ref(end), None
+        end.watch()
 
     def _begin(self) -> Reduction:
         wrapper = self._wrapper
@@ -90,9 +105,11 @@ class GradientHooks:
         wrapper.callback_queued = True
         return Reduction(self._schedule, formula, communicators[0] if communicators else [None])
 
-    def _finish(self, reduction: Reduction) -> None:
-        wrapper = self._wrapper
-        self._running = None
+    def _finish(self) -> None:
+        wrapper, reduction = self._wrapper, self._reduction
+        self._end, self._reduction = lambda: None, None
+        if reduction is None:  # the pass reached no parameter
+            return
         wrapper.callback_queued = False
         # Scripts expect one retained buffer for each dtype. Otherwise, several messages let
         # copying overlap with communication.

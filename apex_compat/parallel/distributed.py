@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from apex_compat import _torch_support
 from apex_compat.apex_C import flatten, unflatten
 from apex_compat.parallel._flat import (
     apply_flat_dist_call,
@@ -97,6 +98,8 @@ class DistributedDataParallel(nn.Module):
                 "gradient_average_split_factor has no effect. Use gradient_predivide_factor.",
                 stacklevel=2,
             )
+        _torch_support.updates.require()
+        _torch_support.backward_callbacks.require()
         _check_communicators(allreduce_communicators, num_allreduce_streams)
         _check_devices(module, device_ids, output_device)
         require_process_group("DistributedDataParallel")
@@ -120,10 +123,10 @@ class DistributedDataParallel(nn.Module):
         self._attach()
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if not self.prof:
-            return self.module(*inputs, **kwargs)
         with self._profiled("forward"):
-            return self.module(*inputs, **kwargs)
+            outputs = self.module(*inputs, **kwargs)
+        self._hooks.watch_outputs(outputs)
+        return outputs
 
     def disable_allreduce(self) -> None:
         """Let gradients accumulate locally until `enable_allreduce`."""

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from apex_compat import _torch_support
 from apex_compat._torch_private import forward_pre_hooks
 from apex_compat.reparameterization.reparameterization import Reparameterization, eligible_weight
 from apex_compat.reparameterization.weight_norm import WeightNorm
@@ -55,6 +56,7 @@ def remove_reparameterization(
 
     An empty name means every weight, and ``remove_all`` every weight hooked on ``module`` itself.
     """
+    _torch_support.listed_hooks.require()
     hooks = [
         (host, hook)
         for host in ([module] if remove_all else module.modules())

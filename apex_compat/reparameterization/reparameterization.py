@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from apex_compat import _torch_support
 from apex_compat._torch_private import forward_pre_hooks
 
 __all__ = ["Reparameterization", "eligible_weight"]
@@ -85,6 +86,7 @@ class Reparameterization:
 
     def remove(self, module: nn.Module) -> None:
         """Fold the weight back into a plain parameter, and take this hook off ``module``."""
+        _torch_support.listed_hooks.require()
         owner, leaf = self.get_module_and_name(module, self.name)
         trainable = any(param.requires_grad for param in self.get_params(owner))
         with torch.no_grad():

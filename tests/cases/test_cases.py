@@ -1,22 +1,46 @@
-"""Small scripts that rebuild reported failures. Each asserts the right result."""
+"""Small scripts that rebuild reported failures. Each asserts the right result.
 
+A script that names no device runs on each, as torch's default device.
+"""
+
+import contextlib
+import re
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 
-CASES = sorted(Path(__file__).parent.glob("*/*.py"))
+
+def cases():
+    for path in sorted(Path(__file__).parent.glob("*/*.py")):
+        source, name = path.read_text(), f"{path.parent.name}/{path.stem}"
+        if re.search(r"Needs (a GPU|two GPUs)", source):
+            yield pytest.param(path, None, id=name, marks=pytest.mark.gpu)
+        elif "multiprocessing" in source:  # tests/parallel has their like on CUDA
+            yield pytest.param(path, None, id=name, marks=pytest.mark.slow)
+        else:
+            yield pytest.param(path, None, id=f"{name}-cpu")
+            yield pytest.param(path, "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
 
 
 @pytest.mark.filterwarnings("ignore:apex_compat")
-@pytest.mark.parametrize("path", CASES, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_case(path):
+@pytest.mark.parametrize(("path", "default_device"), list(cases()))
+def test_case(path, default_device):
     source = path.read_text()
     if "revlib" in source:
         pytest.importorskip("revlib")
+    if "Needs two GPUs" in source and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     if "multiprocessing" in source:  # spawned ranks must be able to import it
         subprocess.run([sys.executable, path], check=True, timeout=120)
-    else:
-        runpy.run_path(str(path), run_name="__main__")
+        return
+    try:
+        with torch.device(default_device) if default_device else contextlib.nullcontext():
+            runpy.run_path(str(path), run_name="__main__")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()

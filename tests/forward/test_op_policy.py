@@ -93,6 +93,8 @@ def test_what_only_apex_kept_in_fp32(name, device):
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="older releases lack a few of the ops")
 def test_every_name_in_the_table_is_an_op():
     names = op_policy.HALF + op_policy.FP32 + op_policy.WIDEST
+    for rules in (op_policy.RULES, op_policy.RULES_WITHOUT_AUTOCAST):
+        names += [name for row in rules.values() for name in row]
     assert [name for name in names if not op_policy._overloads(name)] == []
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ... import _torch_support
 from ..._torch_private import stored_values
 from ..runtime import mark_written
 from .rule import Call, Column, Fold, Rule
@@ -66,6 +67,7 @@ def _arguments(rule: Rule, call: Call, device: torch.device) -> SimpleNamespace:
 
 def _real_and_strided(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout is not torch.strided:
+        _torch_support.updates.require()
         tensor = stored_values(tensor)
     if tensor.is_conj():
         return torch.view_as_real(tensor.resolve_conj())

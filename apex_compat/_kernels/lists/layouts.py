@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ... import _torch_support
 from ..._torch_private import layout_guard
 from .memory import is_dense, order_of
 
@@ -49,10 +50,10 @@ def layout_of(tensors: Sequence[Tensor]) -> Layout | None:
         if matches(*tensors):
             return known
     layout = _inspect(tensors)
-    if layout is not None and (guard := layout_guard(tensors)):
+    if layout is not None and _torch_support.layout_guards.available():
         if len(_known) >= _MAX_KEYS:
             _known.clear()
-        _known[key] = [(guard, layout), *candidates[: _MAX_PER_KEY - 1]]
+        _known[key] = [(layout_guard(tensors), layout), *candidates[: _MAX_PER_KEY - 1]]
     return layout
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ... import _torch_support
 from ..._torch_private import current_raw_stream
 from . import driver as api
 from . import nvrtc
@@ -44,7 +45,7 @@ class CudaBackend(Backend):
 
     def stream(self) -> int:
         """This thread's current stream on the device."""
-        if current_raw_stream is None:
+        if not _torch_support.raw_streams.available():
             return torch.cuda.current_stream(self.device).cuda_stream
         return current_raw_stream(self.device.index)
 

@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
+from ..._threads import isolated
 from . import settings
 from .backend import Backend
 from .devices import backend_for, holds_no_data
 from .settings import KernelError
 from .source import Entry, Family
 from .usage import TORCH, calls
-from .verify import isolated, verify
+from .verify import verify
 
 
 class Kernel:

@@ -1,7 +1,6 @@
 """Comparing a native kernel with its torch definition."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -53,20 +52,3 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, (list, tuple, Mapping)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)
-
-
-def isolated(function: Callable[..., None], *args: Any) -> None:
-    """Call a function in a new thread, out of reach of autocast, torch modes and tracers."""
-    errors: list[BaseException] = []
-
-    def run() -> None:
-        try:
-            function(*args)
-        except BaseException as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=run, name="apex_compat kernel check")
-    thread.start()
-    thread.join()
-    if errors:
-        raise errors.pop()

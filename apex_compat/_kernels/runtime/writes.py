@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch.autograd.graph import increment_version
 
-_TAKES_LISTS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 5)
+from ..._torch_support import RELEASE
+
+_TAKES_LISTS = RELEASE >= (2, 5)
 
 
 def mark_written(tensors: Sequence[torch.Tensor]) -> None:

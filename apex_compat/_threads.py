@@ -1,0 +1,26 @@
+"""Running a check where the caller's torch state cannot reach it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+def isolated(function: Callable[..., Result], *args: Any) -> Result:
+    """Call a function in a new thread, which has no autocast, torch modes or tracers."""
+    results: list[Result] = []
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            results.append(function(*args))
+        except BaseException as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=run, name="apex_compat check")
+    thread.start()
+    thread.join()
+    if errors:
+        raise errors.pop()
+    return results[0]

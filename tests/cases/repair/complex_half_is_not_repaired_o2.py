@@ -1,0 +1,21 @@
+"""An O2 spectral layer views its half weight as complex. Runs on the CPU.
+
+Right: repair widens ComplexHalf too. On a GPU every power-of-two FFT leads here.
+"""
+
+import torch
+from torch import nn
+
+from apex_compat import amp
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(9, 9, 2))
+
+    def forward(self, x):
+        return (torch.fft.rfft(x) @ torch.view_as_complex(self.weight)).abs()
+
+
+assert amp.initialize(Net(), opt_level="O2", verbosity=0)(torch.randn(4, 16)).isfinite().all()
