@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCHMARKS := step recomputation optimizers kernels ops layer_norm ddp
 
-.PHONY: demo test lint bench gpu versions
+.PHONY: demo test quick lint bench gpu versions
 
 demo: $(VENV)/.runtime
 	$(BIN)/python migrations/char_lm/train.py --steps 2000 --print-freq 200 --check-resume
 
 test: lint
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	tests/run.sh $(BIN)/python
+
+quick: $(VENV)/.development
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow and not gpu"
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -26,11 +29,14 @@ gpu:
 	$(PYTHON) -m pytest -q -m gpu
 	for name in $(filter-out ddp,$(BENCHMARKS)); do $(PYTHON) -m benchmarks.$$name --device cuda || exit; done
 
-versions:
-	PYTHON=$(PYTHON) tests/versions.sh
+versions: $(BIN)/uv
+	tests/versions.sh $(BIN)/uv $(VERSIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install -q uv
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e .

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests import test_torch_private
 
 ROOT = Path(__file__).parents[1]
@@ -120,6 +122,7 @@ assert torch.nn.Module.__call__ is call and not apex_compat._patches._undo
 """
 
 
+@pytest.mark.slow
 def test_importing_compiles_writes_and_starts_nothing():
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
     command = [sys.executable, "-c", IMPORT_EVERYTHING]

@@ -19,6 +19,7 @@ from apex_compat.normalization import (
 )
 from apex_compat.parallel import SyncBatchNorm
 from apex_compat.reparameterization import apply_weight_norm
+from tests import torchscript
 
 SCRIPTABLE = {
     "layer_norm": lambda: FusedLayerNorm(4),
@@ -42,7 +43,7 @@ LAYERS = SCRIPTABLE | {
 CONVERSIONS = {
     "deepcopy": lambda layer, x: copy.deepcopy(layer),
     "pickle": lambda layer, x: pickle.loads(pickle.dumps(layer)),
-    "trace": torch.jit.trace,
+    "trace": torchscript.trace,
     "compile": lambda layer, x: torch.compile(layer, backend="aot_eager", fullgraph=True),
 }
 
@@ -70,4 +71,4 @@ def test_a_converted_layer_gives_the_same_results(device, name, conversion):
 
 @pytest.mark.parametrize("name", SCRIPTABLE)
 def test_a_scripted_layer_gives_the_same_results(device, name):
-    check(SCRIPTABLE[name], lambda layer, x: torch.jit.script(layer), device)
+    check(SCRIPTABLE[name], lambda layer, x: torchscript.script(layer), device)

@@ -19,6 +19,7 @@ def run(*arguments, **options):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_every_source_and_trains_on_compiled_kernels(tmp_path):
     pytest.importorskip("build")
     source, site = tmp_path / "source", tmp_path / "site"

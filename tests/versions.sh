@@ -1,23 +1,28 @@
 #!/usr/bin/env bash
-# Runs the suite on the torch versions given, by default all three, each in its own environment.
-# The oldest needs Python 3.10 to 3.12. Where 2.13.0 resolves to a CUDA build, point pip at
-# PyTorch's CPU wheels to cover a CPU build as well.
+# versions.sh UV [NAME ...] runs the suite on other releases, each in an environment of its own.
+# uv takes each Python from PATH or from pyenv, and downloads one that is in neither.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+uv=$1
+shift
+for folder in "${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin; do PATH=$PATH:$folder; done
 
 suite() {
   local environment=".venv-$1" python=$2
   shift 2
-  "$python" -m venv "$environment"
-  "$environment/bin/python" -m pip install -q -e '.[test]' "$@"
-  "$environment/bin/python" -m pytest -q -n 2 --dist loadfile
+  "$uv" venv -q --seed --allow-existing --python "$python" "$environment"
+  "$uv" pip install -q --python "$environment" -e '.[test]' "$@"
+  "$environment/bin/python" -c "import sys, torch; print(sys.version, torch.__version__)"
+  tests/run.sh "$environment/bin/python"
 }
 
-for version in ${@:-2.14 2.13 2.4}; do
-  case $version in
-    2.14) suite 2.14 "${PYTHON:-python3}" -e '.[libraries]' 'torch==2.14.*' ;;
-    2.13) suite 2.13 "${PYTHON:-python3}" 'torch==2.13.0' ;;
-    2.4) suite 2.4 "${OLDEST_PYTHON:-${PYTHON:-python3}}" 'torch==2.4.*' 'torchvision==0.19.*' 'numpy<2' ;;
-    *) echo "Unknown version $version. Use 2.14, 2.13 or 2.4." >&2 && exit 2 ;;
+for name in ${@:-oldest ci newest}; do
+  case $name in
+    # The virtual GPU needs CUDA 13, so its absence is no failure here.
+    oldest) CI= suite oldest 3.10 'torch==2.4.*' 'torchvision==0.19.*' 'numpy<2' ;;
+    ci) suite ci 3.11 -e '.[libraries]' 'torch==2.14.*' ;;
+    newest) suite newest 3.13 --upgrade torch torchvision ;;
+    3.*) suite "$name" "$name" --upgrade torch torchvision ;;
+    *) echo "Unknown name $name. Use oldest, ci, newest or a Python such as 3.14." >&2 && exit 2 ;;
   esac
 done

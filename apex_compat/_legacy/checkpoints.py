@@ -54,6 +54,8 @@ def _explain(file: object, error: str) -> str:
     refused = re.search(r"GLOBAL ([\w.]+)|but got <class '([\w.]+)'>", error)
     if refused:
         cause = f"it holds {refused[1] or refused[2]}, which is not plain data"
+    elif "not in the zipfile format" in error:
+        cause = f"torch {torch.__version__} cannot check a file in the format before torch 1.6"
     else:
         detail = re.search(
             r"Unsupported operand \d+|legacy \.tar format|TorchScript archives", error

@@ -9,6 +9,8 @@ import pytest
 from apex_compat.cli import main
 from tests.cli.conftest import ROOT
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = sorted(script.parent.name for script in ROOT.glob("migrations/*/train.py"))
 RUN = ("-m", "apex_compat", "run")
 DEMO = "char_lm"

@@ -39,6 +39,7 @@ def outcome(result):
 
 
 @pytest.mark.parametrize("code", ENDINGS.values(), ids=ENDINGS)
+@pytest.mark.slow
 def test_a_script_behaves_as_under_python_and_so_does_a_childs(python, write, code):
     write("src/sibling.py", "def fail(): raise ValueError(1)")
     write("src/train.py", OLD_IDIOM + code)

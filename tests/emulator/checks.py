@@ -51,8 +51,11 @@ def ptx_of(family, entry, capability, variant=()):
 
 
 def wide_accesses(ptx, operation):
-    """How many 16-byte accesses of global memory there are. ``operation`` is "ld" or "st"."""
-    return len(re.findall(rf"\b{operation}\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)", ptx))
+    """How many 16-byte accesses of global memory there are. ``operation`` is "ld" or "st".
+
+    CUDA 13.2 leaves some addresses generic, and names no memory for those.
+    """
+    return len(re.findall(rf"\b{operation}(\.global)?(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)", ptx))
 
 
 def assert_no_races(kernel):

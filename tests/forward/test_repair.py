@@ -213,6 +213,7 @@ def multiply(tmp_path_factory):
 
 @LEVELS
 @pytest.mark.parametrize("visible", [True, False])
+@pytest.mark.slow
 def test_a_really_compiled_fp32_extension(level, visible, multiply):
     def kernel(a, b):
         if visible:

@@ -123,6 +123,7 @@ def gradients(plan, level, recompute, scaled=True, device="cpu"):
 @LEVELS
 @settings(max_examples=60)
 @given(plan=st.lists(PLANS, min_size=1, max_size=3), scaled=st.booleans())
+@pytest.mark.slow
 def test_recomputation_changes_no_bit_of_any_gradient(level, plan, scaled):
     with_it, without = (gradients(plan, level, flag, scaled) for flag in (True, False))
     assert_close(with_it, without, atol=0, rtol=0)
@@ -254,6 +255,7 @@ def test_memcnn(level):
 
 @LEVELS
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.slow
 def test_hugging_face_gradient_checkpointing(level, reentrant):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)

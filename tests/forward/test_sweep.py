@@ -5,7 +5,7 @@ import torch
 
 from apex_compat._forward import op_policy
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 PARTS = 4
 

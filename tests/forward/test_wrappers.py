@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from apex_compat import amp
+from tests import torchscript
 from tests.training import Runs, backward, batch, dynamic, mlp, one_weight, start, wrap
 
 LEVELS = pytest.mark.parametrize("level", ["O1", "O2"])
@@ -67,7 +68,7 @@ def test_forward_keeps_its_signature_and_an_earlier_instance_forward():
 def test_scripting_leaves_the_model_wrapped(level):
     model = wrap(mlp(), level)
     expected = model(batch())
-    scripted = torch.jit.script(model)
+    scripted = torchscript.script(model)
     assert_close(scripted(batch().to(model[0].weight.dtype)).float(), expected, atol=5e-3, rtol=0)
     assert torch.equal(model(batch()), expected)
     assert model[0](batch()).dtype == (torch.float32 if level == "O1" else torch.float16)
@@ -76,8 +77,8 @@ def test_scripting_leaves_the_model_wrapped(level):
 @LEVELS
 def test_a_traced_model_casts_and_can_itself_be_initialized(level):
     model = wrap(mlp(), level)
-    assert torch.equal(torch.jit.trace(model, batch() * 2)(batch()), model(batch()))
-    scripted = wrap(torch.jit.script(mlp()), level)
+    assert torch.equal(torchscript.trace(model, batch() * 2)(batch()), model(batch()))
+    scripted = wrap(torchscript.script(mlp()), level)
     assert_close(scripted(batch()), mlp()(batch()), atol=5e-3, rtol=0)
 
 
@@ -96,6 +97,7 @@ class Checkpointed(nn.Module):
 
 @LEVELS
 @pytest.mark.parametrize("graph_break", [False, True])
+@pytest.mark.slow
 def test_compiled_and_eager_agree(level, graph_break):
     torch.compiler.reset()
     model = Checkpointed(graph_break)
@@ -280,4 +282,4 @@ def test_a_layer_appended_after_initialize_is_adopted():
 
 @LEVELS
 def test_a_scripted_layer_can_be_initialized(level):
-    assert wrap(torch.jit.script(one_weight(2.0)), level)(torch.ones(1, 1)).item() == 2.0
+    assert wrap(torchscript.script(one_weight(2.0)), level)(torch.ones(1, 1)).item() == 2.0

@@ -86,6 +86,7 @@ def test_an_unusable_cache_costs_one_warning_and_no_speed(twice, cache, tmp_path
 
 
 @forking
+@pytest.mark.slow
 def test_eight_processes_build_at_once(twice, cache):
     context = multiprocessing.get_context("fork")
     start = context.Barrier(8)

@@ -15,6 +15,7 @@ from . import test_step
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.slow
 def test_conversions_without_hardware_support_are_exact(dtype, monkeypatch):
     monkeypatch.setitem(devices.backends, torch.device("cpu"), CpuBackend("baseline"))
     test_step.test_copy_converts_every_value_as_torch_does(dtype, "cpu")

@@ -22,11 +22,13 @@ def by_name(thing):
 
 @pytest.mark.parametrize("capability", checks.ARCHITECTURES)
 @pytest.mark.parametrize("family", FAMILIES, ids=by_name)
+@pytest.mark.slow
 def test_compiles_without_spills(family, capability):
     checks.assert_no_spills(family, capability)
 
 
 @pytest.mark.parametrize("capability", checks.ARCHITECTURES)
+@pytest.mark.slow
 def test_rules_move_sixteen_bytes_at_a_time(capability):
     for kernel in RULES:
         ptx = checks.ptx_of(kernel.family, kernel.entries[1], capability)
@@ -34,6 +36,7 @@ def test_rules_move_sixteen_bytes_at_a_time(capability):
         assert checks.wide_accesses(ptx, "st") >= 2 * len(kernel.rule.writes), kernel.name
 
 
+@pytest.mark.slow
 def test_unscaling_rounds_the_product_before_the_sum():
     ptx = checks.ptx_of(step.FAMILY, step.UNSCALE.entries[1], 80)
     assert "mul.rn.f32" in ptx
@@ -45,6 +48,7 @@ def test_has_no_data_race(kernel):
     checks.assert_no_races(kernel)
 
 
+@pytest.mark.slow
 def test_clean_under_asan_and_ubsan():
     tests = Path(__file__).parents[1]
     checks.run_sanitized(

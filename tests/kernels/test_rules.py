@@ -66,6 +66,7 @@ def test_non_finite_values(kernel, native_device, value):
 
 
 @every_rule
+@pytest.mark.slow
 def test_two_thousand_tensors(kernel, native_device):
     sizes = [1 + row * 7 % 23 for row in range(2000)]
     rows = [*range(0, 2000, 13), 1999]

@@ -2,6 +2,7 @@ import argparse
 import io
 import pathlib
 import pickle
+import zipfile
 
 import pytest
 import torch
@@ -21,11 +22,16 @@ class RunsCode:
         return open, (self.path, "w")
 
 
-def saved(value, *renames):
-    """A checkpoint in the format before torch 1.6, whose names can be edited in place."""
-    file = io.BytesIO()
-    torch.save(value, file, _use_new_zipfile_serialization=False)
-    return io.BytesIO(file.getvalue().replace(*renames) if renames else file.getvalue())
+def saved(value, old=b"", new=b""):
+    """A checkpoint with a name replaced. It has the format before torch 1.6 where that loads."""
+    file, edited = io.BytesIO(), io.BytesIO()
+    torch.save(value, file, _use_new_zipfile_serialization=torch.__version__ >= "2.15")
+    if not zipfile.is_zipfile(file):
+        return io.BytesIO(file.getvalue().replace(old, new))
+    with zipfile.ZipFile(file) as source, zipfile.ZipFile(edited, "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(old, new))
+    return io.BytesIO(edited.getvalue())
 
 
 @pytest.mark.parametrize("numpy_core", [b"numpy.core", b"numpy._core"])

@@ -12,6 +12,7 @@ import torch
 import apex_compat
 from apex_compat._catalog.removed import REMOVED, REMOVED_MODULES
 from apex_compat.migrate.files import migrate_file
+from tests import torchscript
 
 OLD_MODULE = """
 import collections, fractions, inspect
@@ -91,7 +92,7 @@ def test_the_same_module_runs_alone_once_migrated(write, load):
 @pytest.mark.parametrize("header", ["import torch", "from torch import nn"])
 def test_torchscript_compiles_the_rewritten_source(installed, write, load, header):
     write("old.py", header + "\ndef f(x, mask): return x.masked_fill(mask, 9.0)")
-    scripted = torch.jit.script(load("old").f)
+    scripted = torchscript.script(load("old").f)
     assert scripted(torch.zeros(2), torch.tensor([0, 1]).byte()).tolist() == [0, 9]
 
 

@@ -15,11 +15,13 @@ KERNELS = [kernel for family in FAMILIES for kernel in family.kernels]
 
 @pytest.mark.parametrize("capability", checks.ARCHITECTURES)
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+@pytest.mark.slow
 def test_compiles_without_spills(family, capability):
     checks.assert_no_spills(family, capability)
 
 
 @pytest.mark.parametrize("capability", checks.ARCHITECTURES)
+@pytest.mark.slow
 def test_sampling_moves_sixteen_bytes_at_a_time(capability):
     for entry, loads in ((SAMPLE.entries[0], 4), (DIFFERENTIATE.entries[0], 5)):
         for variant in entry.variants:
@@ -37,5 +39,6 @@ def test_doctor_finds_both_families():
     assert set(FAMILIES) <= set(families())
 
 
+@pytest.mark.slow
 def test_clean_under_asan_and_ubsan():
     checks.run_sanitized(Path(__file__).with_name("test_kernels.py"), "-k", "cpp or emulator")

@@ -52,6 +52,7 @@ def arranged(case, device, data):
     in_order=st.booleans(),
     data=st.data(),
 )
+@pytest.mark.slow
 def test_deform_matches_torchvision_on_any_geometry(
     kernel_device, geometry, groups, per_group, outputs, reach, pixels, in_order, data
 ):
@@ -69,6 +70,7 @@ def test_deform_matches_torchvision_on_any_geometry(
     points=st.sampled_from([1, 6144]),
     data=st.data(),
 )
+@pytest.mark.slow
 def test_depthwise_matches_conv3d_on_any_geometry(
     kernel_device, geometry, channels, multiplier, points, data
 ):

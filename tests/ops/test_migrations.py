@@ -8,6 +8,8 @@ import pytest
 import apex_compat
 from apex_compat import amp
 
+pytestmark = pytest.mark.slow
+
 MIGRATIONS = Path(__file__).parents[2] / "migrations"
 
 

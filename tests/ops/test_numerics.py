@@ -108,6 +108,7 @@ def test_the_native_kernels_are_what_runs(native_device, case):
 
 
 @CASES
+@pytest.mark.slow
 def test_a_cpu_with_narrow_vectors_gets_the_same_results(case, monkeypatch):
     monkeypatch.setitem(devices.backends, CPU, CpuBackend("baseline"))
     for dtype, layout in zip(DTYPES, LAYOUTS, strict=True):

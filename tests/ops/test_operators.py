@@ -9,6 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 from apex_compat import amp, ops
+from tests import torchscript
 
 from .reference import LAYOUTS, Deform, Depthwise, assert_agree, expected, leaves, results
 
@@ -37,6 +38,7 @@ def model_results(function, model, x):
 
 
 @CASES
+@pytest.mark.slow
 def test_gradcheck(device, case):
     assert gradcheck(case.ours, leaves(case.tensors(), device, torch.double), nondet_tol=1e-12)
 
@@ -69,6 +71,7 @@ def test_a_differentiable_backward_counts_each_path_once(device):
 
 @pytest.mark.parametrize(("layout", "dtype"), [(0, torch.float32), (1, torch.float16)], ids=str)
 @CASES
+@pytest.mark.slow
 def test_opcheck(device, case, layout, dtype):
     first, *rest = (LAYOUTS[layout](tensor.to(device)) for tensor in case.tensors())
     tensors = leaves([first.to(dtype), *rest])
@@ -138,6 +141,7 @@ def test_checkpointing_under_autocast_changes_no_gradient(device, reentrant):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.slow
 def test_compiles_as_one_graph_for_any_size(device, autocast):
     model = Both().to(device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -159,7 +163,7 @@ def test_the_functions_compile_as_one_graph(device, case):
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript_keeps_the_operators(device, how):
     model, x = Both().to(device), torch.randn(2, 4, 5, 5, device=device)
-    converted = torch.jit.script(model) if how == "script" else torch.jit.trace(model, x)
+    converted = torchscript.script(model) if how == "script" else torchscript.trace(model, x)
     x = torch.randn(3, 4, 6, 7, device=device)
     torch.testing.assert_close(converted(x), model(x))
 

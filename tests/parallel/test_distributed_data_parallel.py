@@ -15,6 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from apex_compat.parallel import DistributedDataParallel
 
+pytestmark = pytest.mark.slow
+
 MODES = [{"message_size": 1}, {"message_size": 30}, {"delay_allreduce": True}]
 
 

@@ -5,6 +5,8 @@ from torch import nn
 from apex_compat.parallel import ReduceOp, Reducer
 from apex_compat.parallel.distributed import apply_flat_dist_call, flat_dist_call
 
+pytestmark = pytest.mark.slow
+
 
 def reduce_a_module(rank, size):
     model = nn.Linear(1, 1)

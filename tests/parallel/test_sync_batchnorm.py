@@ -11,6 +11,8 @@ from torch.testing import assert_close
 from apex_compat import parallel
 from apex_compat.parallel import SyncBatchNorm, convert_syncbn_model, create_syncbn_process_group
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = [
     {},
     {"momentum": None},

@@ -15,6 +15,8 @@ from apex_compat import amp
 from apex_compat.optimizers import FusedAdam
 from apex_compat.parallel import DistributedDataParallel, convert_syncbn_model
 
+pytestmark = pytest.mark.slow
+
 COUNTS = (5, 1, 3)
 OURS = functools.partial(DistributedDataParallel, message_size=20)
 TORCHS = functools.partial(nn.parallel.DistributedDataParallel, find_unused_parameters=True)
