@@ -134,9 +134,7 @@ class Case(NamedTuple):
             return "repaired on both" if cuda.repaired else "repaired on the CPU", ""
         if cpu.dtypes == cuda.dtypes:
             return "same dtypes", ""
-        larger = (
-            [self.run(device, level, mix, factor) for device in DEVICES] for factor in FACTORS
-        )
+        larger = ([self.run(d, level, mix, factor) for d in DEVICES] for factor in FACTORS)
         if all(_agree(*pair, LEVELS[level]) for pair in (outcomes, *larger)):
             return "other dtypes, same values", ""
         return "devices disagree", f"{cpu.dtypes} on the CPU, {cuda.dtypes} on CUDA"

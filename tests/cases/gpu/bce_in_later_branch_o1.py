@@ -1,6 +1,6 @@
-"""An O1 model adds an fp32 BCE term after a warm-up. apex ran this, and so does our CPU path.
+"""An O1 model adds an fp32 BCE term after a warm-up.
 
-Right: it runs, with no repair. CUDA's autocast bans the op, and only first calls are watched.
+It must run as under apex, although CUDA's autocast bans the op and only first calls are watched.
 Needs a GPU, real or virtual.
 """
 

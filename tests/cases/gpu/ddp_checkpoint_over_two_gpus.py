@@ -1,7 +1,7 @@
 """A reentrant checkpoint spans two GPUs, under our DistributedDataParallel.
 
-Right: one reduction per pass. The inner pass ends on another device's thread, which has no current
-node, so it is taken for the outermost. Needs two GPUs, real or virtual.
+It must reduce once, although the inner pass ends on another device's thread, where nothing shows
+that it is nested. Needs two GPUs, real or virtual.
 """
 
 import os

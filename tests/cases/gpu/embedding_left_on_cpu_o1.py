@@ -1,6 +1,6 @@
 """An O1 model keeps its first layer, a large embedding, on the CPU.
 
-Right: the layers on the GPU compute in fp16. Autocast is turned on for the CPU only.
+The layers on the GPU must compute in fp16.
 Needs a GPU, real or virtual.
 """
 

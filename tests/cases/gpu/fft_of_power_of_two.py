@@ -1,6 +1,6 @@
 """An FFT of length 64 on half activations. cuFFT accepts it and returns ComplexHalf.
 
-Right: as on the CPU, the result is finite and later complex ops run.
+As on the CPU, the result must be finite and later complex ops must run.
 Needs a GPU, real or virtual.
 """
 

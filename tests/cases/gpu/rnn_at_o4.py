@@ -1,6 +1,6 @@
 """An LSTM at O4, whose loss scale is 1. CUDA's autocast runs cuDNN RNNs in fp16 whatever its dtype.
 
-Right: small gradients survive, as they do in bf16.
+Small gradients must survive, as they do in bf16.
 Needs a GPU, real or virtual.
 """
 

@@ -1,6 +1,6 @@
-"""An O2 spectral layer views its half weight as complex. Runs on the CPU.
+"""An O2 spectral layer views its half weight as complex.
 
-Right: repair widens ComplexHalf too. On a GPU every power-of-two FFT leads here.
+The product must run, although no device has one for ComplexHalf.
 """
 
 import torch
