@@ -17,8 +17,8 @@ def sweep():
     return sweep
 
 
-def faults(sweep, ops):
-    found = (result for op in ops for result in sweep.sweep(op, limit=1))
+def faults(sweep, ops, limit=6):
+    found = (result for op in ops for result in sweep.sweep(op, limit))
     return [description for verdict, description in found if verdict in sweep.FAULTS]
 
 
@@ -26,7 +26,7 @@ def faults(sweep, ops):
 def test_no_op_depends_on_the_device_for_its_result(part, sweep):
     ops = sweep.operators()
     assert len(ops) > 500
-    assert faults(sweep, ops[part::PARTS]) == []
+    assert faults(sweep, ops[part::PARTS], limit=1) == []
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_no_op_depends_on_the_device_for_its_result(part, sweep):
         ("view_as_complex", "ComplexHalf"),
         ("nn.functional.binary_cross_entropy", "fails first on CUDA"),
         ("nn.functional.huber_loss", "crash"),
-        ("cumsum", "devices disagree"),
+        ("exp", "devices disagree"),
     ],
 )
 def test_the_sweep_finds_what_the_table_is_there_for(name, fault, sweep, monkeypatch):
