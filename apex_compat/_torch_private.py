@@ -36,11 +36,6 @@ foreach_copy = _find("_foreach_copy_")
 current_raw_stream = _find("_C._cuda_getCurrentRawStream")
 
 
-def storage_users(tensor: torch.Tensor) -> int:
-    """How many objects share this tensor's memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
-
-
 def stored_values(sparse: torch.Tensor) -> torch.Tensor:
     """A view of the values of a sparse tensor, even of one that is not coalesced."""
     return sparse._values() if sparse.is_sparse else sparse.values()
@@ -202,8 +197,8 @@ def fall_through(op: Any, key: Any, keyset: Any, args: Any, kwargs: Any) -> Any:
 STEP_IS_TRACKED = "_wrapped_by_lr_sched"
 #: Set on an optimizer by that wrapper. Without it, a scheduler warns of a skipped first step.
 STEP_WAS_CALLED = "_opt_called"
-#: Whether torch's profiler is recording.
-profiling = _find("autograd._profiler_enabled")
+#: The function that each helper of ``torch.distributed.checkpoint.state_dict`` calls first.
+CHECKPOINT_HELPERS, CHECKPOINT_ENTRY = "torch.distributed.checkpoint.state_dict", "_verify_options"
 
 
 def notes_calls(tracked_step: Any) -> bool:
@@ -216,6 +211,11 @@ def has_step_hooks(optimizer: Any) -> bool:
     module = sys.modules[torch.optim.Optimizer.__module__]
     own = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
     return any((*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks))
+
+
+def run_first(hook: Any) -> None:
+    """Move a hook, given by its handle, before those that were registered earlier."""
+    hook.hooks_dict_ref().move_to_end(hook.id, last=False)
 
 
 def ask_grad_scaler(

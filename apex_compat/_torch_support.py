@@ -8,6 +8,7 @@ No probe draws a random number or runs a backward pass, after which a process co
 
 import copy
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -118,8 +119,8 @@ def wrappers() -> object:
 def optimizers() -> object:
     optimizer = torch.optim.SGD([_ones(1)], lr=1.0)
     unhooked = private.has_step_hooks(optimizer) in (False, True)
-    optimizer.register_step_post_hook(print)
-    return unhooked and private.has_step_hooks(optimizer) and callable(private.profiling)
+    private.run_first(optimizer.register_step_post_hook(print))
+    return unhooked and private.has_step_hooks(optimizer)
 
 
 @_feature("its DistributedDataParallel (torch's own will do)")
@@ -202,6 +203,12 @@ def scheduler_marks() -> object:
     return hasattr(optimizer.step, private.STEP_IS_TRACKED) and private.notes_calls(optimizer.step)
 
 
+@_feature("the refusal of masters in torch.distributed.checkpoint")
+def checkpoint_helpers() -> object:
+    helpers = sys.modules.get(private.CHECKPOINT_HELPERS)  # not worth importing for
+    return helpers is None or hasattr(helpers, private.CHECKPOINT_ENTRY)
+
+
 @_feature("the faster check of tensor layouts")
 def layout_guards() -> object:
     """Memory safety rests on this one, so it has to show that it sees each kind of change."""
@@ -220,10 +227,3 @@ def quick_autocast() -> object:
 @_feature("the faster look at CUDA's stream")
 def raw_streams() -> object:
     return callable(private.current_raw_stream) or not torch.version.cuda
-
-
-@_feature("the reuse of gradients' memory")
-def use_counts() -> object:
-    tensor = _ones(1)
-    before, view = private.storage_users(tensor), tensor.view(1)
-    return private.storage_users(view) == before + 1

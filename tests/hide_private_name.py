@@ -109,6 +109,8 @@ USES = {
 
 if __name__ == "__main__":
     outside = users_own_autocast()
+    if sys.argv[1:] == ["_verify_options"]:  # too slow to import for every name
+        import torch.distributed.checkpoint.state_dict
     if sys.argv[1:]:
         hide(sys.argv[1])
     results, errors = {}, []

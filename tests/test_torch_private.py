@@ -15,7 +15,8 @@ from tests.cli.conftest import _warm_parent, warm_python  # noqa: F401
 #: Internal, although they start with no underscore.
 UNMARKED = """
     BackwardCFunction DeferredInit DispatchKey DispatchKeySet PythonDispatcher PythonTLSSnapshot
-    TensorGuards apply decompose dirty_tensors queue_callback redispatch to_save unpack_hook
+    TensorGuards
+    hooks_dict_ref apply decompose dirty_tensors queue_callback redispatch to_save unpack_hook
 """.split()
 
 
@@ -46,12 +47,6 @@ def test_the_names_of_the_backward_pass():
     out.register_hook(hook)
     private.run_backward((out,), (torch.ones(1),), False, False, (), True, True)
     assert (seen, private.graph_task_id()) == ([True, "ExpBackward0", "ended"], -1)
-
-
-def test_the_profiler_is_noticed():
-    with torch.profiler.profile():
-        assert private.profiling()
-    assert not private.profiling()
 
 
 def test_probes_draw_no_random_numbers():

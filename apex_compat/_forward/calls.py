@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from apex_compat import _torch_private
-from apex_compat._forward import boundary, layers, refusals, repair, state, traced
+from apex_compat._forward import boundary, copies, layers, refusals, repair, state, traced
 from apex_compat._forward.layers import Layer
 from apex_compat._forward.nested import tensors_in
 from apex_compat._forward.records import process
@@ -119,8 +119,11 @@ def before_forward_pass(wrapper: CastForward) -> None:
     """Bring the weights up to date, and guard the running statistics."""
     if wrapper.policy.half_dtype is None or torch.jit.is_tracing():
         return
-    if process.before_call is not None:
-        process.before_call()
+    if process.before_call is not None and wrapper.policy.master_weights:
+        if wrapper.weight_ids is None:
+            wrapper.weight_ids = list(map(id, wrapper.module.parameters()))
+        process.before_call(wrapper.weight_ids)
+    copies.before_call(wrapper.module)
     if wrapper.statistics is None:
         wrapper.statistics = StatisticsGuard(wrapper.module)
     wrapper.statistics.before_call()

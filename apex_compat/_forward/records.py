@@ -85,10 +85,8 @@ class Process:
         self.warned: set[tuple[str, str]] = set()
         self.fp32_classes: weakref.WeakSet[type] = weakref.WeakSet()
         self.unchecked_statistics: weakref.WeakSet[StatisticsGuard] = weakref.WeakSet()
-        #: Runs before each outermost call. amp brings half weights up to date here.
-        self.before_call: Callable[[], None] | None = None
-        #: Runs before each backward pass, which may add to gradients that amp is holding.
-        self.before_backward: Callable[[], None] | None = None
+        #: Given the ids of a module's weights before each outermost call, to bring them up to date.
+        self.before_call: Callable[[list[int]], None] | None = None
 
 
 process = Process()

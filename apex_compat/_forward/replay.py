@@ -16,7 +16,6 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from apex_compat import _patches, _torch_private, _torch_support
 from apex_compat._forward import function_repair, repair, state
-from apex_compat._forward.records import process
 from apex_compat._torch_private import UNPACK_HOOK
 
 _STATE = "_amp_cast_state"
@@ -56,8 +55,6 @@ def _enter_hooks(enter: Any, hooks: Any, args: Any, kwargs: Any) -> Any:
 
 def _run_backward(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
     """A backward pass inherits autocast, which would round the gradients of fp32 islands."""
-    if process.before_backward is not None:
-        process.before_backward()
     thread = state.local.state
     if thread.outside:
         return run(*args, **kwargs)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from apex_compat import _torch_private
+from apex_compat._forward import copies
 from apex_compat._policy import HALF_DTYPES
 
 
@@ -46,6 +47,7 @@ def fp32_state_dict(module: nn.Module, entries: dict[str, Any], prefix: str, _: 
         # With keep_vars=True the caller, often a tracer, is asking for the very tensor.
         if isinstance(entry, torch.Tensor) and entry.dtype in HALF_DTYPES and entry is not tensor:
             entries[prefix + name] = entry.float()
+            copies.note_state_dict_entry(tensor, entries[prefix + name])
 
 
 def show_as_fp32(module: nn.Module, enabled: bool) -> None:

@@ -16,12 +16,12 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from apex_compat import _torch_private, _torch_support
-from apex_compat._forward import calls, op_policy, refusals, replay, traced
+from apex_compat._forward import calls, copies, op_policy, refusals, replay, traced
 from apex_compat._forward.layers import Layer, is_passive
 from apex_compat._forward.records import Record, process
 from apex_compat._forward.state import Region, local, paused
 from apex_compat._forward.statistics import StatisticsGuard
-from apex_compat._policy import Policy
+from apex_compat._policy import HALF_DTYPES, Policy
 from apex_compat._torch_private import any_autocast_enabled
 
 PICKLE_VERSION = 1
@@ -40,7 +40,7 @@ class CastForward:
         keep_fp32: whether it is an fp32 island.
         plain_in: a region in which a call from another module needs nothing at the boundary.
         mismatched: whether it is a layer that has been given another dtype than its weights'.
-        statistics: guards the batch norms below it, once it has been an outermost call.
+        weight_ids, statistics: the weights and batch norms below it, from its first outermost call.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class CastForward:
         self.original = module
         self.mismatched = False
         self.plain_in: Region | None = None
+        self.weight_ids: list[int] | None = None
         self.statistics: StatisticsGuard | None = None
         for name in _INTROSPECTED:
             if hasattr(forward := inner or type(module).forward, name):
@@ -188,6 +189,8 @@ class CastForward:
             Layer[saved["layer"]] if saved["layer"] else None,
             saved["keep_fp32"],
         )
+        if self.root and self.policy.model_dtype in HALF_DTYPES:
+            copies.watch(self.module)
 
 
 class _ReplicaForward(CastForward):

@@ -21,6 +21,7 @@ __all__ = [
     "copy",
     "fingerprint",
     "multiply",
+    "round_into",
     "unscale",
     "update_scale",
 ]
@@ -66,6 +67,11 @@ def check_finite(tensors: Sequence[Tensor], overflow: Tensor) -> None:
 def copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
     """Round each source into its target."""
     COPY.apply(sources, targets)
+
+
+def round_into(weights: Sequence[Tensor], masters: Sequence[Tensor]) -> Tensor:
+    """Round each master into its weight, unseen by autograd. Returns the weights' `fingerprint`."""
+    return ROUND.apply(weights, masters).view(-1)
 
 
 def fingerprint(tensors: Sequence[Tensor]) -> Tensor:
@@ -140,6 +146,10 @@ def _fingerprint(r: Any, value: Tensor) -> dict[str, Any]:
     return {"terms": [_xor_shift(x, 15)]}
 
 
+def _round(r: Any, master: Tensor) -> dict[str, Any]:
+    return {"weight": master, **_fingerprint(r, master.to(r.dtypes[0]))}
+
+
 def _xor_shift(x: Tensor, places: int) -> Tensor:
     """``x ^= x >> places`` as for unsigned integers, which torch cannot shift."""
     return x.bitwise_xor_((x >> places).bitwise_and_(2 ** (32 - places) - 1))
@@ -179,12 +189,17 @@ FINGERPRINT = ListKernel(
     "fingerprint",
     Rule(struct("Fingerprint"), "<value", _fingerprint, totals=1, fold=Fold.WRAPPING_SUM),
 )
+ROUND = ListKernel(
+    FAMILY,
+    "round",
+    Rule(struct("Round"), ">weight! <master", _round, totals=1, fold=Fold.WRAPPING_SUM),
+)
 ADOPT_EDITS = ListKernel(
     FAMILY,
     "adopt_edits",
     Rule(
         struct("AdoptEdits", before=Pointer, now=Pointer),
-        "<weight =master",
+        "<weight =master!",
         _adopt_edits,
         _example_fingerprints,
     ),

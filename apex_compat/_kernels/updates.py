@@ -162,7 +162,7 @@ ADAM = ListKernel(
             eps_inside=c_float,
             correct_lr=c_int32,
         ),
-        "<grad =param =m =v >copy? >unscaled?",
+        "<grad =param! =m =v >copy?! >unscaled?",
         _adam,
         lambda rows, device: _example(device, eps_inside=1e-2, correct_lr=False),
     ),
@@ -181,7 +181,7 @@ SGD = ListKernel(
             first_use=c_int32,
             nesterov=c_int32,
         ),
-        "<grad =param =buffer >copy?",
+        "<grad =param! =buffer >copy?!",
         _sgd,
         lambda rows, device: _example(device, momentum=0.9, gain=0.75, first_use=0, nesterov=1),
     ),
@@ -191,7 +191,7 @@ ADAGRAD = ListKernel(
     "adagrad",
     Rule(
         struct("Adagrad", **_COMMON, lr=Scalar, eps=c_float),
-        "<grad =param =sum >copy?",
+        "<grad =param! =sum >copy?!",
         _adagrad,
         lambda rows, device: _example(device),
     ),
@@ -209,7 +209,7 @@ NOVOGRAD = ListKernel(
             eps=c_float,
             inside_moment=c_int32,
         ),
-        "<grad =param =m >copy?",
+        "<grad =param! =m >copy?!",
         _novograd,
         lambda rows, device: _example(
             device, norms=_example_norms(rows, 1, device).view(-1) + 1, inside_moment=False
@@ -232,27 +232,8 @@ LAMB_APPLY = ListKernel(
     "lamb_apply",
     Rule(
         struct("LambApply", lr=Scalar, norms=Pointer),
-        "<update =param >copy?",
+        "<update =param! >copy?!",
         _lamb_apply,
         lambda rows, device: {"lr": 0.1, "norms": _example_norms(rows, 2, device)},
     ),
 )
-
-
-def _adopting(kernel: ListKernel) -> ListKernel:
-    """The same update, after the master has taken any value of ``copy`` that it does not round to.
-
-    The gradient must have the copy's dtype.
-    """
-    rule = kernel.rule
-
-    def formula(r: Any, grad: Tensor, param: Tensor, *rest: Tensor) -> Any:
-        *state, copy = rest
-        return rule.formula(r, grad, param.where(param.to(r.dtypes[0]) == copy, copy), *state)
-
-    args = struct(f"Adopting{rule.args.__name__}", **rule.args.fields)
-    slots = rule.slots.replace(">copy?", "=copy")
-    return ListKernel(FAMILY, f"adopting_{kernel.name}", Rule(args, slots, formula, rule.example))
-
-
-ADOPTING = {kernel: _adopting(kernel) for kernel in (ADAM, SGD, ADAGRAD)}

@@ -1,13 +1,13 @@
-"""A scaled backward pass for one or more optimizers: what ``amp.scale_loss`` does."""
+"""One ``scale_loss`` block, for all the optimizers that it was given."""
 
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch import Tensor
 
-from apex_compat._update import gradients
-from apex_compat._update.accumulator import Loss
 from apex_compat._update.journal import Journal
-from apex_compat._update.scale import LossScale, new_flag
+from apex_compat._update.scale import LossScale, ScaleSnapshot, move_scales
+from apex_compat._update.states import Open
 from apex_compat._update.stepper import Stepper
 
 
@@ -21,7 +21,7 @@ class ScaledPass:
 
     def __init__(
         self,
-        loss: torch.Tensor,
+        loss: Tensor,
         loss_id: int,
         scaler: LossScale,
         steppers: Sequence[Stepper],
@@ -29,57 +29,76 @@ class ScaledPass:
         journal: Journal,
     ) -> None:
         loss = loss if loss.dtype is torch.float32 else loss.float()
-        scale = scaler.snapshot(loss.device)
-        if isinstance(scale, torch.Tensor) and scale.device != loss.device:
-            scale = scale.to(loss.device)
         self._total = loss.detach() if loss.numel() == 1 else loss.detach().sum()
-        self._loss = Loss.now(loss_id, scaler)
-        self._journal = journal
-        self._accumulators = [stepper.gradients for stepper in steppers]
-        self._bystanders = [
-            (weights, gradients.stamps(weights))
-            for other in everyone
-            if other not in steppers and (weights := other.params.half_weights())
-        ]
-        self.scaled_loss = loss * scale
+        self._snapshot = ScaleSnapshot(loss_id, scaler, scaler.snapshot(loss.device))
+        self._steppers, self._journal = steppers, journal
+        for stepper in steppers:
+            _check_nesting(stepper, self._snapshot)
+        self._others = [s for s in everyone if s not in steppers and not isinstance(s.state, Open)]
+        scale = self._snapshot.value
+        self.scaled_loss = loss * (scale.to(loss.device) if isinstance(scale, Tensor) else scale)
+        for other in self._others:
+            other.materialize()  # this pass may add to the half gradients that it was to read
+            other.params.plain.scaled_pass_begins()
         claimed: set[int] | None = set() if len(steppers) > 1 else None
-        for accumulator in self._accumulators:
-            accumulator.begin_pass(self._loss, scale, claimed)
+        try:
+            for stepper in steppers:
+                stepper.begin(self._snapshot, claimed)
+        except BaseException:
+            self.abort()
+            raise
 
     def abort(self) -> None:
-        self.delay()
-        for accumulator in self._accumulators:
-            accumulator.abort_pass()
+        for stepper in self._close():
+            stepper.abort()
 
     def delay(self) -> None:
         """Leave the gradients scaled, for a later pass to add to."""
-        for accumulator in self._accumulators:
-            accumulator.in_block = False
-        for weights, before in self._bystanders:
-            gradients.mark_changed_as_scaled(weights, before)
+        for stepper in self._close():
+            stepper.delay()
 
-    def unscale(self, update_scale: bool) -> None:
-        self.delay()
-        loss, scaler = self._loss, self._loss.scaler
-        overflow = new_flag(self._total.device) if scaler.dynamic else None
-        for accumulator in self._accumulators:
-            accumulator.end_pass(overflow)
+    def unscale(self, move_scale: bool) -> None:
+        block, replications = [], []
+        for stepper in self._close():
+            state = stepper.state
+            assert isinstance(state, Open)
+            if isinstance(state.before, Open):  # the block around this one will unscale
+                stepper.delay()
+            else:
+                block.append(stepper)
+                replications.append(state.replication)
+        if self._steppers and not block:
+            return
+        snapshot, overflow = self._snapshot, self._snapshot.new_flag()
+        uncounted = Stepper.unscale(block, overflow)
         if overflow is None:
-            if update_scale:
-                scaler.update()
-            self._journal.static_pass(loss.id, scaler.value, self._total)
+            if move_scale:
+                snapshot.scaler.update()
+            self._journal.static_pass(snapshot.loss_id, snapshot.scaler.value, self._total)
             return
-        # Ranks must keep equal scales, so a pass that they do not share must not move it.
-        if not update_scale or any(accumulator.local for accumulator in self._accumulators):
-            scaler.overflow = overflow
-            for accumulator in self._accumulators:
-                accumulator.count_later(loss, overflow)
-            return
-        for accumulator in self._accumulators:
-            overflow = accumulator.with_uncounted(loss, overflow)
-        scaler.overflow = overflow
-        # For the same reason a rank's own loss must have no say in it.
-        shared = any(accumulator.shared for accumulator in self._accumulators)
-        state = scaler.update(None if shared else self._total)
-        assert state is not None
-        self._journal.dynamic_pass(loss.id, state, self._total if shared else None)
+        snapshot.scaler.overflow = overflow
+        # Ranks must keep one scale, so a pass that they do not share leaves it alone. So does every
+        # pass under FSDP, which may be holding earlier gradients at this scale, out of our sight.
+        if move_scale and not any(each.local or each.shards for each in replications):
+            # For the same reason, a rank's own loss has no say in it.
+            shared = any(each.wrapped for each in replications)
+            checks = [check for check in uncounted if check.scaler is snapshot.scaler]
+            for loss_id, scale_state in move_scales(checks, None if shared else self._total):
+                self._journal.dynamic_pass(loss_id, scale_state, self._total if shared else None)
+
+    def _close(self) -> list[Stepper]:
+        """The optimizers that are still in the block: a step inside it has ended it for some."""
+        for other in self._others:
+            other.params.plain.scaled_pass_ends(mine=False)
+        for stepper in self._steppers:
+            stepper.params.plain.scaled_pass_ends(mine=True)
+        return [stepper for stepper in self._steppers if stepper.is_in(self._snapshot)]
+
+
+def _check_nesting(stepper: Stepper, inner: ScaleSnapshot) -> None:
+    if isinstance(stepper.state, Open) and not stepper.state.snapshot.has_scale_of(inner):
+        raise RuntimeError(
+            f"amp.scale_loss with loss_id={inner.loss_id} was entered inside a block that has the "
+            "same optimizer and another loss scale, so their gradients could not be told apart. "
+            "End the first block before the second begins."
+        )

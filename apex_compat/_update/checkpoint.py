@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from apex_compat._update.parameters import Parameters, flat_params
+from apex_compat._update.masters import Pairs
+from apex_compat._update.parameters import Parameters
 
 KEY = "amp_master_weights"
 VERSION = 1
@@ -18,10 +19,9 @@ VERSION = 1
 def state_dict(params: Parameters, save: Callable[[], Any]) -> Any:
     """What ``save`` returns, with the masters added."""
     params.refresh()
-    params.take_model_edits()
     saved = save()
-    if params.masters and isinstance(saved, dict):
-        slots = enumerate(flat_params(params.holders[-1]))
+    if params.model_weights and isinstance(saved, dict):
+        slots = enumerate(params.held())
         weights = {i: param.detach() for i, param in slots if id(param) in params.model_weights}
         saved[KEY] = {"version": VERSION, "weights": weights}
     return saved
@@ -31,15 +31,17 @@ def load_state_dict(params: Parameters, saved: Any, load: Callable[[Any], Any]) 
     """Load with ``load``, after the masters are in place, so that no state passes through fp16."""
     if not isinstance(saved, Mapping):
         return load(saved)
-    slots = flat_params(params.holders[-1])
+    slots = params.held()
     weights = _checked_weights(saved[KEY], slots) if KEY in saved else {}
     once_trained = weights.keys() | _positions_with_state(saved)
-    params.rebuild(also={id(param) for i, param in enumerate(slots) if i in once_trained})
+    params.rebuild({id(param) for i, param in enumerate(slots) if i in once_trained})
     result = load({key: value for key, value in saved.items() if key != KEY})
-    slots = flat_params(params.holders[-1])
+    params.refresh()
+    slots = params.held()
     positions = [i for i in weights if id(slots[i]) in params.model_weights]
     if positions:
-        params.load_masters([slots[i] for i in positions], [weights[i] for i in positions])
+        halves = [params.model_weights[id(slots[i])] for i in positions]
+        Pairs(halves).load([weights[i] for i in positions])
     return result
 
 

@@ -1,6 +1,6 @@
-"""One scaled backward pass: setting earlier gradients aside, then unscaling and adding the new."""
+"""The arithmetic of one scaled backward pass: making room for it, then unscaling what it gave."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from operator import attrgetter
 from types import NoneType
@@ -10,92 +10,141 @@ import torch
 from torch import Tensor
 
 from apex_compat._kernels import step as kernels
-from apex_compat._torch_private import foreach_zero, version
-from apex_compat._update import buffers
-
-Scale = float | Tensor
-Allocate = Callable[[Sequence[Tensor]], list[Tensor]]
+from apex_compat._torch_private import foreach_zero
+from apex_compat._update.scale import Scale, is_same_scale
 
 _grad, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
 
-#: On a half gradient that a scaled pass left behind: its version at that time.
-_SCALED_AT = "_amp_scaled_at"
-
 
 class ScaledGradients:
-    """The gradients of some parameters while the model's ``.grad`` holds scaled values."""
+    """The gradients of some parameters while the model's ``.grad`` holds scaled values.
+
+    Before the pass, call one of `set_earlier_aside`, `scale_earlier` and `keep_delayed`.
+
+    Args:
+        weights, masters: half weights, whose totals are kept by their masters.
+        unmastered: parameters that keep their own totals.
+    """
 
     def __init__(
-        self,
-        weights: list[Tensor],
-        masters: list[Tensor],
-        own: list[Tensor],
-        scale: Scale,
-        allocate: Allocate = buffers.allocate,
+        self, weights: list[Tensor], masters: list[Tensor], unmastered: list[Tensor], scale: Scale
     ) -> None:
-        self._allocate = allocate
-        self.weights, self.masters, self.own, self.scale = weights, masters, own, scale
-        self._earlier: list[Tensor | None] = []  # empty if no own parameter had a gradient
+        self.weights, self.masters, self.unmastered = weights, masters, unmastered
+        self.scale = scale
+        #: The totals of the unmastered parameters so far. Empty if none has one.
+        self._earlier: list[Tensor | None] = []
+        #: For `undo`: a tensor, its gradient, and that gradient's values if the pass changes them.
+        self._backups: list[tuple[Tensor, Tensor, Tensor | None]] = []
 
     def set_earlier_aside(self, copy: bool) -> None:
         """Clear the model's gradients. ``copy`` is for memory that DDP is about to write to."""
-        earlier = list(map(_grad, self.own))
+        earlier = list(map(_grad, self.unmastered))
         if _any_present(earlier):
             self._earlier = [g.clone() if copy and g is not None else g for g in earlier]
-            clear(self.own)
+            clear(self.unmastered)
         clear(self.weights)
 
     @torch.no_grad()
     def scale_earlier(self) -> None:
-        """Put the earlier gradients back in the model, scaled, so that DDP reduces them too."""
+        """Put the totals so far into the model, scaled, for a wrapper to reduce or keep."""
+        self._back_up(self.unmastered)
+        grads = _local(grads_of(self.unmastered))
+        kernels.multiply(grads, grads, self.scale)
         for weight, master in zip(self.weights, self.masters, strict=True):
-            grad, master.grad = master.grad, None
-            weight.grad = None if grad is None else (grad * self.scale).to(weight.dtype)
-        for grad in grads_of(self.own):
-            grad.mul_(self.scale)
+            weight.grad = None
+            if (total := master.grad) is not None:
+                self._backups.append((master, total, None))
+                scale = (
+                    self.scale.to(total.device) if isinstance(self.scale, Tensor) else self.scale
+                )
+                weight.grad, master.grad = (total * scale).to(weight.dtype), None
+
+    def keep_delayed(self, their_scale: Scale) -> None:
+        """The model holds the gradients of delayed passes, and this pass adds to them."""
+        self._back_up(self.weights + self.unmastered)
+        if not is_same_scale(their_scale, self.scale):
+            grads = _local(grads_of(self.weights + self.unmastered))
+            kernels.multiply(grads, grads, self.scale / their_scale)
 
     def forget_earlier(self) -> None:
-        self._earlier = []
+        self._earlier, self._backups = [], []
 
-    def discard(self) -> None:
-        """Go back to the gradients that were set aside."""
-        clear(self.weights)
-        _assign(self.own, self._earlier or [None] * len(self.own))
+    @torch.no_grad()
+    def undo(self) -> None:
+        """Go back to the gradients from before the pass."""
+        kept = {id(param) for param, _, _ in self._backups}
+        clear(param for param in self.weights + self.unmastered if id(param) not in kept)
+        if self._earlier:
+            _assign(self.unmastered, self._earlier)
+        for param, grad, values in self._backups:
+            if values is not None:
+                grad.copy_(values)
+            if param.grad is not grad:
+                param.grad = grad
+
+    @torch.no_grad()
+    def delay(self) -> None:
+        """Leave everything in the model, scaled, where any way of zeroing it reaches it."""
+        pairs = zip(self.unmastered, self._earlier, strict=False)
+        if present := [(param, total) for param, total in pairs if total is not None]:
+            params, earlier = (list(column) for column in zip(*present, strict=True))
+            new = list(map(_grad, params))
+            _accumulate(params, earlier, new, 1.0 / self.scale, None, in_place=True)
+        self.forget_earlier()
 
     def unscale(self, overflow: Tensor | None) -> None:
-        """Leave the unscaled totals with the masters and the own parameters."""
-        if self.masters:
-            add_to_masters(self.weights, self.masters, self.scale, overflow, self._allocate)
-        self.unscale_own(overflow)
+        """Add the new gradients to the totals, unscaled. The half weights keep theirs."""
+        add_to_masters(self.weights, self.masters, self.scale, overflow)
+        self._unscale_unmastered(overflow)
 
-    def unscale_own(self, overflow: Tensor | None) -> None:
-        grads = list(map(_grad, self.own))
+    def only_check(self, overflow: Tensor | None) -> bool:
+        """`unscale`, but give the masters no gradients.
+
+        False, with nothing done, if a master has a gradient to add to or a half one is sparse.
+        """
+        grads = grads_of(self.weights)
+        if not all_dense(grads) or any_gradient(self.masters):
+            return False
+        if overflow is not None:
+            kernels.check_finite(grads, overflow)
+        self._unscale_unmastered(overflow)
+        return True
+
+    def half_gradients(self) -> dict[int, Tensor]:
+        """The weights' gradients, by the ``id`` of their masters."""
+        pairs = zip(map(id, self.masters), map(_grad, self.weights), strict=True)
+        return {key: grad for key, grad in pairs if grad is not None}
+
+    def _unscale_unmastered(self, overflow: Tensor | None) -> None:
+        grads = list(map(_grad, self.unmastered))
         if self._earlier:
-            _assign(self.own, self._earlier)
-        _accumulate(self.own, grads, self._earlier, self.scale, overflow, None)
+            _assign(self.unmastered, self._earlier)
+        # With masters, zero_grad keeps these tensors. So they must not be autograd's own, which
+        # for a graphed callable are buffers that its next backward pass overwrites.
+        in_place = not self.masters
+        _accumulate(self.unmastered, grads, self._earlier, self.scale, overflow, in_place)
+        self.forget_earlier()
+
+    def _back_up(self, params: list[Tensor]) -> None:
+        self._backups += [(p, g, g.detach().clone()) for p in params if (g := p.grad) is not None]
 
 
 def add_to_masters(
-    weights: Sequence[Tensor],
-    masters: Sequence[Tensor],
-    scale: Scale,
-    overflow: Tensor | None,
-    allocate: Allocate,
+    weights: Sequence[Tensor], masters: Sequence[Tensor], scale: Scale, overflow: Tensor | None
 ) -> None:
     """Add the weights' gradients, unscaled, to their masters'. The former stay as they are."""
-    grads, totals = list(map(_grad, weights)), list(map(_grad, masters))
-    mark_as_scaled(grads)
-    _accumulate(masters, grads, totals if _any_present(totals) else [], scale, overflow, allocate)
+    grads = list(map(_grad, weights))
+    totals = list(map(_grad, masters))
+    _accumulate(masters, grads, totals if _any_present(totals) else [], scale, overflow, False)
 
 
-def unscale_into(masters: Sequence[Tensor], grads: list[Tensor], scale: Scale) -> None:
-    """Give masters that have no gradient these ones, unscaled."""
-    _accumulate(masters, grads, [], scale, None, buffers.allocate)
-
-
-def all_plain(grads: Sequence[Tensor | None]) -> bool:
+def all_dense(grads: Sequence[Tensor | None]) -> bool:
     """Whether there are any, and each is an ordinary dense tensor."""
     return set(map(type, grads)) == {Tensor} and not any(map(_is_sparse, grads))
+
+
+def check_finite(params: Sequence[Tensor], overflow: Tensor) -> None:
+    kernels.check_finite(_local(grads_of(params)), overflow)
 
 
 def _accumulate(
@@ -104,21 +153,21 @@ def _accumulate(
     totals: list[Any],
     scale: Scale,
     overflow: Tensor | None,
-    allocate: Allocate | None,
+    in_place: bool,
 ) -> None:
-    """Unscale each gradient and add it to its parameter's total so far, which is its ``.grad``.
+    """``param.grad = grad / scale + total``, where each total is that ``.grad`` already.
 
     Args:
-        totals: empty if no parameter has one, which is the usual case.
-        allocate: memory for a first total. None makes the gradient itself that total.
+        totals: empty if no parameter has one.
+        in_place: whether a gradient with no total becomes the total itself.
     """
     if not params:
         return
-    if not totals and all_plain(grads):
-        outs = grads
-        if allocate is not None:
-            _assign(params, outs := allocate(params))
-        kernels.unscale(grads, outs, scale, overflow)
+    if all_dense(grads) and (not totals or all_dense(totals)):  # nearly always
+        outs = totals or (grads if in_place else list(map(torch.empty_like, params)))
+        if not (totals or in_place):
+            _assign(params, outs)
+        kernels.unscale(grads, outs, scale, overflow, totals or None)
         return
     rows = []
     for param, grad, total in zip_longest(params, grads, totals):
@@ -126,23 +175,15 @@ def _accumulate(
             continue
         if grad.is_sparse or (total is not None and total.is_sparse):
             param.grad = _sparse_total(grad.to(param.dtype), total, scale, overflow)
-        else:
-            rows.append((param, grad, total))
-    first = [(param, grad) for param, grad, total in rows if total is None]
-    owners = [param for param, _ in first]
-    _assign(owners, [grad for _, grad in first] if allocate is None else allocate(owners))
+            continue
+        if total is None and param.grad is not (
+            out := grad if in_place else torch.empty_like(param)
+        ):
+            param.grad = out
+        rows.append((grad, param.grad, total))
     if rows:
-        params, new, earlier = zip(*rows, strict=True)
-        kernels.unscale(new, list(map(_grad, params)), scale, overflow, earlier)
-
-
-def _assign(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
-    for param, grad in zip(params, grads, strict=True):
-        param.grad = grad
-
-
-def _any_present(grads: Sequence[Tensor | None]) -> bool:
-    return bool(set(map(type, grads)) - {NoneType})
+        new, outs, earlier = map(_local, zip(*rows, strict=True))
+        kernels.unscale(new, outs, scale, overflow, earlier)
 
 
 @torch.no_grad()
@@ -156,8 +197,32 @@ def _sparse_total(
     return earlier + grad if grad.is_sparse else grad + earlier  # torch wants the dense one first
 
 
+@torch.no_grad()
+def _local(tensors: Iterable[Any]) -> list[Any]:
+    """This rank's shard in the place of each DTensor."""
+    return [t if type(t) is Tensor or not hasattr(t, "to_local") else t.to_local() for t in tensors]
+
+
+def _assign(params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> None:
+    for param, grad in zip(params, grads, strict=True):
+        param.grad = grad
+
+
+def _any_present(grads: Sequence[Tensor | None]) -> bool:
+    return bool(set(map(type, grads)) - {NoneType})
+
+
 def grads_of(params: Iterable[Tensor]) -> list[Tensor]:
     return [grad for grad in map(_grad, params) if grad is not None]
+
+
+def any_gradient(params: Iterable[Tensor]) -> bool:
+    return any(grad is not None for grad in map(_grad, params))
+
+
+def all_zero(grads: Iterable[Tensor]) -> bool:
+    """This waits for the device."""
+    return not any((g.coalesce().values() if g.is_sparse else g).any() for g in grads)
 
 
 def clear(params: Iterable[Tensor]) -> None:
@@ -176,31 +241,3 @@ def zero(params: Iterable[Tensor]) -> None:
             dense.append(grad)
     if dense:
         foreach_zero(dense)
-
-
-def mark_as_scaled(grads: Iterable[Tensor | None]) -> None:
-    for grad in grads:
-        if grad is not None:
-            setattr(grad, _SCALED_AT, version(grad))
-
-
-def stamps(weights: Iterable[Tensor]) -> list[tuple[Tensor, int] | None]:
-    """Each weight's gradient and its version, for `mark_changed_as_scaled`."""
-    return [None if (g := w.grad) is None else (g, version(g)) for w in weights]
-
-
-def mark_changed_as_scaled(
-    weights: Sequence[Tensor], before: Sequence[tuple[Tensor, int] | None]
-) -> None:
-    for old, new in zip(before, stamps(weights), strict=False):
-        if new is not None and (old is None or old[0] is not new[0] or old[1] != new[1]):
-            setattr(new[0], _SCALED_AT, new[1])
-
-
-def was_ever_scaled(grad: Tensor) -> bool:
-    return hasattr(grad, _SCALED_AT)
-
-
-def is_left_from_scaled_pass(grad: Tensor) -> bool:
-    """Whether a half gradient is just as a scaled pass left it."""
-    return bool(getattr(grad, _SCALED_AT, None) == version(grad))

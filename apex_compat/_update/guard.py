@@ -1,6 +1,7 @@
 """What amp and a fused optimizer tell each other, so that a step needs no host read."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ class StepGuard:
         model_weights: the half weight behind each master, by ``id`` of the master. The optimizer
             writes the rounded result there for every master that it updates.
         half_gradients: by ``id`` of the master, gradients to use in place of ``.grad``, still
-            multiplied by ``scale``. Those masters must first adopt any edit of their weights.
+            multiplied by ``scale``.
     """
 
     skip: torch.Tensor | None
@@ -36,11 +37,12 @@ class GuardedOptimizer(torch.optim.Optimizer):
 
     amp_guard: StepGuard | None = None
     obeys_guard = False
+    materialize_master_grads = True
 
     @property
     def takes_half_gradients(self) -> bool:
         """Whether the guard may carry ``half_gradients``."""
-        return False
+        return not self.materialize_master_grads
 
     def run_guarded(self, guard: StepGuard, step: Callable[[], Any]) -> Any:
         self.amp_guard = guard
@@ -48,3 +50,19 @@ class GuardedOptimizer(torch.optim.Optimizer):
             return step()
         finally:
             self.amp_guard = None
+
+
+def obeys_guard(cls: type) -> bool:
+    """Whether the class that defines this optimizer's ``step`` promises it."""
+    if not issubclass(cls, GuardedOptimizer):
+        return False
+    # torch copies `step` into each subclass that it instantiates, so look for the first definition.
+    step = inspect.unwrap(cls.step)
+    definers = [c for c in cls.__mro__ if "step" in vars(c) and inspect.unwrap(c.step) is step]  # type: ignore[attr-defined]
+    return bool(vars(definers[-1]).get("obeys_guard"))
+
+
+def reads_half_gradients(layers: Sequence[Any]) -> bool:
+    """Whether an optimizer has asked to do without master gradients, and no wrapper needs them."""
+    first, *wrappers = layers
+    return isinstance(first, GuardedOptimizer) and first.takes_half_gradients and not wrappers

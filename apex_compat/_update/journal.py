@@ -1,6 +1,7 @@
 """What happened in past passes and steps, learned from the device without waiting for it."""
 
 import math
+import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,10 +21,12 @@ class ScaleHistory:
     Attributes:
         changes: the latest (pass, scale) at which the scale took a new value.
         bad_losses: how many of the latest losses in a row were not finite.
+        overflows: how many of the latest passes in a row overflowed.
     """
 
     passes: int = 0
     bad_losses: int = 0
+    overflows: int = 0
     changes: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=MAX_CHANGES))
 
     @property
@@ -40,19 +43,37 @@ class Journal:
 
     Args:
         on_skip: told the loss id that caused a skipped step, and that loss's scale.
-        on_bad_losses: told a loss id and its count of non-finite losses whenever that changes.
+        on_pass: told a loss id and its history after each pass.
     """
 
     def __init__(
         self,
         on_skip: Callable[[int, float], None],
-        on_bad_losses: Callable[[int, int], None],
+        on_pass: Callable[[int, ScaleHistory], None],
     ) -> None:
         self.steps = 0
         self.skipped = 0
         self.losses: dict[int, ScaleHistory] = {}
-        self._on_skip, self._on_bad_losses = on_skip, on_bad_losses
+        self._on_skip, self._on_pass = on_skip, on_pass
+        self._warned: set[str] = set()
         self._waiting: deque[tuple[Readback, Callable[[list[int]], None]]] = deque()
+
+    def warn(self, message: str) -> None:
+        """Say once why training cannot work as the script means it to."""
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"apex_compat: {message}", stacklevel=2)
+
+    def has_warned(self, message: str) -> bool:
+        return message in self._warned
+
+    def host_step(self, scale: float, skipped: bool) -> None:
+        """Note a step of an FP16_Optimizer, which has one loss and prints its own lines."""
+        self.flush()
+        history = self._history(0)
+        history.passes += 1
+        history.note_scale(scale)
+        self.steps, self.skipped = self.steps + 1, self.skipped + skipped
 
     def scale_set(self, loss_id: int, scale: float) -> None:
         self.flush()
@@ -64,9 +85,9 @@ class Journal:
         """``loss`` is given if the scale's state has not counted it."""
 
         def take(values: list[int]) -> None:
-            bits, _, bad_losses, _, *loss_bits = values
+            bits, _, bad_losses, overflowed, *loss_bits = values
             bad_losses = self._bad_losses(loss_id, *loss_bits) if loss_bits else bad_losses
-            self._count_pass(loss_id, float_from_bits(bits), bad_losses)
+            self._count_pass(loss_id, float_from_bits(bits), bad_losses, bool(overflowed))
 
         if loss is not None:
             state = torch.cat([state, loss.view(1).view(torch.int32).to(state.device)])
@@ -74,7 +95,7 @@ class Journal:
 
     def static_pass(self, loss_id: int, scale: float, loss: torch.Tensor) -> None:
         def take(values: list[int]) -> None:
-            self._count_pass(loss_id, scale, self._bad_losses(loss_id, values[0]))
+            self._count_pass(loss_id, scale, self._bad_losses(loss_id, values[0]), False)
 
         self._expect(loss.view(torch.int32), take)
 
@@ -114,13 +135,12 @@ class Journal:
         finite = math.isfinite(float_from_bits(loss_bits))
         return 0 if finite else self._history(loss_id).bad_losses + 1
 
-    def _count_pass(self, loss_id: int, scale: float, bad_losses: int) -> None:
+    def _count_pass(self, loss_id: int, scale: float, bad_losses: int, overflowed: bool) -> None:
         history = self._history(loss_id)
         history.passes += 1
         history.note_scale(scale)
-        if bad_losses != history.bad_losses:
-            history.bad_losses = bad_losses
-            self._on_bad_losses(loss_id, bad_losses)
+        history.bad_losses, history.overflows = bad_losses, (history.overflows + 1) * overflowed
+        self._on_pass(loss_id, history)
 
     def _history(self, loss_id: int) -> ScaleHistory:
         if loss_id not in self.losses:

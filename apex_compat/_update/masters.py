@@ -1,22 +1,57 @@
-"""Which master belongs to which half weight. Optimizers come and go; the pairs stay."""
+"""The fp32 master of each half weight, and carrying an edit of one over to the other.
+
+A master belongs to its weight, so optimizers may come and go. Edits through ``.data`` move no
+version counter, and comparing a weight with its master cannot tell which of them was edited. So
+each pair has a fingerprint of the value that both last had:
+
+    the weight's fingerprint differs from it             the weight was edited
+    only that of the rounded master differs from it      the master was edited
+"""
 
 import copy
 import weakref
-from collections import OrderedDict
-from collections.abc import Iterable
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from apex_compat._kernels import step as kernels
 from apex_compat._policy import HALF_DTYPES
-
-# Both are keyed weakly, so they empty themselves as models are dropped.
-_masters: Any = WeakIdKeyDictionary()  # weight -> (master, the weight's half dtype)
-_wanted: Any = WeakIdKeyDictionary()  # weight -> whether its policy asks for a master
+from apex_compat._torch_private import version
 
 _LINK = "_amp_weight"
+
+
+@dataclass(eq=False)
+class _Agreement:
+    """What some weights and their masters were like when they last agreed.
+
+    Attributes:
+        versions: the masters' version counters.
+        handed_out: whether the script has been given the masters since, and may have edited them.
+        whole: False once one of its pairs has moved on to another agreement.
+    """
+
+    fingerprints: Tensor
+    versions: list[int]
+    handed_out: bool = False
+    whole: bool = True
+
+
+@dataclass(slots=True)
+class _Pair:
+    weight: "weakref.ref[Tensor]"
+    master: Tensor
+    half: torch.dtype
+    agreement: _Agreement | None = None
+    row: int = 0
+
+
+#: By the ``id`` of the weight. An entry goes when its weight does.
+_pairs: dict[int, _Pair] = {}
 
 
 class _Link(weakref.ref):  # type: ignore[type-arg]
@@ -29,13 +64,10 @@ class _Link(weakref.ref):  # type: ignore[type-arg]
         return OrderedDict(weight=copy.deepcopy(self(), memo))
 
 
-def expect(weights: Iterable[Tensor], wanted: bool) -> None:
-    """Note whether these need masters, for optimizers that are built later."""
-    _wanted.update((weight, wanted) for weight in weights)
-
-
-def expected(params: Iterable[Tensor]) -> bool:
-    return any(_wanted.get(param) or _LINK in vars(param) for param in params)
+def _pair(weight: Tensor, master: Tensor) -> None:
+    key, forget = id(weight), _pairs.pop
+    _pairs[key] = _Pair(weakref.ref(weight, lambda _: forget(key, None)), master, weight.dtype)
+    vars(master)[_LINK] = _Link(weight)
 
 
 def weight_behind(param: Tensor) -> Tensor:
@@ -49,34 +81,149 @@ def weight_behind(param: Tensor) -> Tensor:
     return weight  # type: ignore[no-any-return]
 
 
-def _pair(weight: Tensor, master: Tensor) -> None:
-    _masters[weight] = (master, weight.dtype)
-    vars(master)[_LINK] = _Link(weight)
-
-
 def master_of(weight: Tensor) -> Tensor:
     """Its master, made now if need be. It starts from the rounded value, as apex's did."""
-    if weight not in _masters:
-        with torch.inference_mode(False):
+    with torch.inference_mode(False):
+        if id(weight) not in _pairs:
             _pair(weight, weight.detach().float().requires_grad_())
-    master = _masters[weight][0]
-    if master.shape != weight.shape:  # the weight was resized through .data
-        master.grad, master.data = None, weight.detach().float()
-    elif master.device != weight.device or master.stride() != weight.stride():
-        grad, master.grad = master.grad, None
-        master.data = torch.empty_like(weight, dtype=torch.float32).copy_(master.detach())
-        master.grad = None if grad is None else grad.to(master.device)
-    return master  # type: ignore[no-any-return]
+        master = _pairs[id(weight)].master
+        if master.shape != weight.shape:  # the weight was resized through .data
+            master.grad, master.data = None, weight.detach().float()
+        elif master.device != weight.device or master.stride() != weight.stride():
+            grad, master.grad = master.grad, None
+            master.data = torch.empty_like(weight, dtype=torch.float32).copy_(master.detach())
+            master.grad = None if grad is None else grad.to(master.device)
+    return master
+
+
+def masters_of(weights: Iterable[Tensor]) -> list[Tensor]:
+    """The masters of weights that are known to have one."""
+    return [_pairs[id(weight)].master for weight in weights]
 
 
 @torch.no_grad()
+def give_back_precision(weight: Tensor) -> None:
+    """Give a weight that is no longer half the values of its master, unless it was edited."""
+    pair = _pairs.get(id(weight))
+    if pair is not None and weight.dtype not in HALF_DTYPES and pair.master.shape == weight.shape:
+        values = pair.master.to(weight.device)
+        unedited = values.to(pair.half).to(weight.dtype) == weight
+        weight.copy_(torch.where(unedited, values.to(weight.dtype), weight))
+
+
 def release(weight: Tensor) -> None:
     """End the pair of a weight that is no longer half. It gets the master's values and gradient."""
-    if weight.dtype in HALF_DTYPES or weight not in _masters:
+    if weight.dtype in HALF_DTYPES or id(weight) not in _pairs:
         return
-    master, half = _masters.pop(weight)
-    if master.shape == weight.shape:
-        values = master.to(weight.device)
-        unedited = values.to(half).to(weight.dtype) == weight
-        weight.copy_(torch.where(unedited, values.to(weight.dtype), weight))
-        weight.grad = None if master.grad is None else master.grad.to(weight.device, weight.dtype)
+    give_back_precision(weight)
+    grad = _pairs.pop(id(weight)).master.grad
+    fits = grad is not None and grad.shape == weight.shape
+    weight.grad = grad.to(weight.device, weight.dtype) if grad is not None and fits else None
+
+
+def show_master_edits(weight_ids: Iterable[int], look_anyway: bool = False) -> None:
+    """Before these weights are used: write to them whatever the script did to their masters."""
+    pairs = list(filter(None, map(_pairs.get, weight_ids)))
+    if any(look_anyway or _may_be_edited(pair) for pair in pairs):
+        weights = [weight for pair in pairs if (weight := pair.weight()) is not None]
+        Pairs([weight for weight in weights if weight.dtype in HALF_DTYPES]).show_master_edits()
+
+
+def _may_be_edited(pair: _Pair) -> bool:
+    agreed = pair.agreement
+    return agreed is not None and (
+        agreed.handed_out or agreed.versions[pair.row] != version(pair.master)
+    )
+
+
+class Pairs:
+    """Some half weights and their masters. No write to a weight moves its version counter."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        self.weights, self.masters = weights, list(map(master_of, weights))
+        self._agreed = self._gather()
+
+    def hand_out(self) -> None:
+        """Note that the script may be about to edit the masters."""
+        self._agreement().handed_out = True
+
+    def adopt_weight_edits(self) -> None:
+        """Where a weight was edited, make its master round to it."""
+        if self.weights:
+            before, now = self._agreement().fingerprints, kernels.fingerprint(self.weights)
+            if not (now.is_cpu and torch.equal(before, now)):  # a GPU decides by itself
+                kernels.adopt_edits(self.weights, self.masters, before, now)
+                before.copy_(now)
+
+    def show_master_edits(self) -> None:
+        """Where only a master was edited, round it into its weight."""
+        if self.weights:
+            before, rounded = self._agreement().fingerprints, _rounded(self.weights, self.masters)
+            unedited = kernels.fingerprint(self.weights) == before
+            now = torch.where(unedited, kernels.fingerprint(rounded), before)
+            kernels.adopt_edits(rounded, self.weights, before, now)
+            self._agree(now)
+
+    def write_weights(self) -> None:
+        """Round every master into its weight."""
+        if self.weights:
+            self._agree(kernels.round_into(self.weights, self.masters))
+
+    def write_weights_of(self, masters: list[Tensor]) -> None:
+        """The same, where an optimizer's kernel has written the weights of all other masters."""
+        if masters:
+            kernels.round_into(list(map(weight_behind, masters)), masters)
+        if self.weights:
+            self._agree(kernels.fingerprint(self.weights))
+
+    @torch.no_grad()
+    def load(self, saved: Sequence[Tensor]) -> None:
+        """Take saved masters. Weights that differ from them at the next step count as edited.
+
+        So the model may be loaded before or after the optimizer, or be given other weights.
+        """
+        for master, values in zip(self.masters, saved, strict=True):
+            master.copy_(values)
+        self._agree(kernels.fingerprint(_rounded(self.weights, self.masters)))
+
+    def _agree(self, fingerprints: Tensor) -> None:
+        agreed = self._agreement()
+        agreed.fingerprints.copy_(fingerprints)  # in place, since a CUDA graph may hold them
+        agreed.versions, agreed.handed_out = list(map(version, self.masters)), False
+
+    def _agreement(self) -> _Agreement:
+        if not self._agreed.whole:
+            self._agreed = self._gather()
+        return self._agreed
+
+    @torch.inference_mode(False)
+    def _gather(self) -> _Agreement:
+        """Move our pairs into one agreement, from wherever other users of them have left them."""
+        pairs = [_pairs[id(weight)] for weight in self.weights]
+        device = self.weights[0].device if pairs else torch.device("cpu")
+        sources: dict[_Agreement | None, list[int]] = defaultdict(list)
+        for row, pair in enumerate(pairs):
+            sources[pair.agreement].append(row)
+        if len(sources) == 1 and (only := pairs[0].agreement) is not None:
+            same = [pair.row for pair in pairs] == list(range(len(only.versions)))
+            if same and only.fingerprints.device == device:
+                return only
+        fingerprints = torch.empty(len(pairs), dtype=torch.int32, device=device)
+        agreed = _Agreement(fingerprints, list(map(version, self.masters)))
+        for source, rows in sources.items():
+            if source is None:
+                new = ([tensors[row] for row in rows] for tensors in (self.weights, self.masters))
+                fingerprints[rows] = kernels.fingerprint(_rounded(*new)).to(device)
+                continue
+            fingerprints[rows] = source.fingerprints[[pairs[row].row for row in rows]].to(device)
+            agreed.handed_out |= any(_may_be_edited(pairs[row]) for row in rows)
+            source.whole = False
+        for row, pair in enumerate(pairs):
+            pair.agreement, pair.row = agreed, row
+        return agreed
+
+
+def _rounded(weights: Sequence[Tensor], masters: Sequence[Tensor]) -> list[Tensor]:
+    rounded = list(map(torch.empty_like, weights))
+    kernels.copy(masters, rounded)
+    return rounded

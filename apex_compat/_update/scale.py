@@ -2,12 +2,16 @@
 
 import math
 import struct
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from apex_compat._kernels import step as kernels
 from apex_compat._update.readback import Readback
+
+Scale = float | torch.Tensor
 
 #: fp32's smallest normal number. Below it the reciprocal would soon be infinite.
 _SMALLEST = 2.0**-126
@@ -37,6 +41,15 @@ def new_flag(device: torch.device | str) -> torch.Tensor:
     return torch.zeros(1, dtype=torch.int32, device=device)
 
 
+def either(flag: torch.Tensor, other: torch.Tensor | None) -> torch.Tensor:
+    return flag if other is None or other is flag else flag | other.to(flag.device)
+
+
+def is_same_scale(one: Scale, other: Scale) -> bool:
+    """Whether two snapshots are known to be equal, without asking the device."""
+    return one is other or (isinstance(one, float) and isinstance(other, float) and one == other)
+
+
 class LossScale:
     """A static or dynamic loss scale, with apex's rules.
 
@@ -44,7 +57,7 @@ class LossScale:
 
     Attributes:
         overflow: the flag of the latest pass. Each pass gets a new one, so others may keep it.
-        changes: counts updates and assignments, to tell whether a snapshot is still current.
+        overrides: counts the times that the script has set or moved the scale itself.
     """
 
     def __init__(
@@ -61,7 +74,8 @@ class LossScale:
         self.factor, self.window = factor, window
         self.minimum, self.maximum = minimum, maximum
         self.overflow = new_flag("cpu")
-        self.changes = 0
+        self.overrides = 0
+        self._snapshot: torch.Tensor | None = None
         self._on_host = (value, 0)
         self._on_device: torch.Tensor | None = None
 
@@ -90,14 +104,16 @@ class LossScale:
         self._on_host = (value, unskipped)
         if self._on_device is not None:  # in place, since a captured graph holds its address
             self._on_device.copy_(self._from_host("cpu"))
-        self.changes += 1
+        self.overrides, self._snapshot = self.overrides + 1, None
 
-    def snapshot(self, device: torch.device) -> float | torch.Tensor:
+    def snapshot(self, device: torch.device) -> Scale:
         """The current scale. Later updates leave it alone, so autograd may save it."""
         if not self.dynamic:
             return self.value
-        self._state(device)
-        return self._scale.clone()
+        state = self._state(device)
+        if self._snapshot is None or self._snapshot.device != state.device:
+            self._snapshot = self._scale.clone()
+        return self._snapshot
 
     def update(self, loss: torch.Tensor | None = None) -> torch.Tensor | None:
         """Count one pass by ``overflow``. Returns the device's state, if the scale is dynamic.
@@ -119,7 +135,7 @@ class LossScale:
             min_scale=self.minimum or _SMALLEST,
             max_scale=min(self.maximum, _LARGEST),
         )
-        self.changes += 1
+        self._snapshot = None
         return state
 
     def _read(self) -> tuple[float, int]:
@@ -144,3 +160,50 @@ class LossScale:
     def _keep(self, state: torch.Tensor) -> torch.Tensor:
         self._on_device, self._scale = state, state.view(torch.float32)[0]
         return state
+
+
+@dataclass(frozen=True, eq=False)
+class ScaleSnapshot:
+    """The scale that one pass uses. It is a tensor if it is dynamic."""
+
+    loss_id: int
+    scaler: LossScale
+    value: Scale
+
+    def has_scale_of(self, other: "ScaleSnapshot") -> bool:
+        return is_same_scale(self.value, other.value)
+
+    def new_flag(self) -> torch.Tensor | None:
+        """An overflow flag for the pass. A static scale checks nothing."""
+        return new_flag(self.value.device) if isinstance(self.value, torch.Tensor) else None
+
+
+@dataclass(eq=False)
+class Check:
+    """One pass's overflow flag. Its optimizers share it, and it moves the scale once."""
+
+    loss_id: int
+    scaler: LossScale
+    flag: torch.Tensor
+    overrides: int
+    counted: bool = False
+
+    @classmethod
+    def of(cls, snapshot: ScaleSnapshot, flag: torch.Tensor) -> "Check":
+        return cls(snapshot.loss_id, snapshot.scaler, flag, snapshot.scaler.overrides)
+
+
+def move_scales(
+    checks: Iterable[Check], loss: torch.Tensor | None = None
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Count the checks of each scale as one pass. Yields its loss id and its new state."""
+    flags: dict[tuple[int, LossScale], torch.Tensor] = {}
+    for check in checks:
+        if not check.counted and check.overrides == check.scaler.overrides:
+            key = (check.loss_id, check.scaler)
+            flags[key] = either(check.flag, flags.get(key))
+        check.counted = True
+    for (loss_id, scaler), flag in flags.items():
+        scaler.overflow = flag
+        if (state := scaler.update(loss)) is not None:
+            yield loss_id, state

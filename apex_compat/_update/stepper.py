@@ -1,200 +1,251 @@
-"""An optimizer step under amp: skipping it, and carrying its result into the model."""
+"""The one owner of an optimizer's state under amp. docs/architecture.md has the table of states.
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+with scale_loss(loss, optimizers):     each.begin()
+    backward()                         on an exception, each.abort()
+                                       each.delay(), or unscale() for all together
+optimizer.step()                       prepare_step(), the update, end_step()
+optimizer.zero_grad()                  zero_grad()
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from apex_compat import _torch_private
-from apex_compat._kernels import step as kernels
-from apex_compat._update import gradients
-from apex_compat._update.accumulator import Accumulator, Stage
-from apex_compat._update.guard import GuardedOptimizer, StepGuard
+from apex_compat._update import gradients, replicas
+from apex_compat._update.gradients import ScaledGradients
+from apex_compat._update.guard import reads_half_gradients
 from apex_compat._update.journal import Journal
-from apex_compat._update.parameters import Parameters, flat_params
-from apex_compat._update.shortcut import Deferred
+from apex_compat._update.masters import masters_of
+from apex_compat._update.parameters import Parameters
+from apex_compat._update.replicas import Replication
+from apex_compat._update.scale import Check, ScaleSnapshot, move_scales, new_flag
+from apex_compat._update.states import Delayed, Idle, Open, Passes, Ready, State
 
-#: Enough halvings to take any scale that works for some gradient down to one that works for this.
-MAX_CLOSURE_RETRIES = 32
-
-
-class _Overflowed(Exception):
-    """Leaves an optimizer's ``step`` from its closure, before anything has been updated."""
-
-    def __init__(self, loss: Any) -> None:
-        self.loss = loss
+_DROPPED = (
+    "the gradients that a plain backward() gave the half weights are dropped, as in apex, because "
+    "this step also has a pass through amp.scale_loss. To count them, put that backward() inside "
+    "scale_loss too. If they are not meant to count, use torch.autograd.grad or call zero_grad()."
+)
 
 
 class Stepper:
     """amp's state for one optimizer, which the wrappers around that optimizer share.
 
-    Attributes:
-        checked: whether non-finite gradients skip a step even when no pass has flagged them.
-        busy: whether one of its methods is running, so that those it calls must just run.
+    Args:
+        loss_scale: "dynamic", or the fixed scale that it was set up with.
+        peers: all steppers, which may share blocks and parameters with this one.
     """
 
-    def __init__(
-        self, use_masters: bool, checked: bool, journal: Journal, peers: Iterable["Stepper"]
-    ) -> None:
-        self.params = Parameters(use_masters)
-        self.gradients = Accumulator(self.params, journal)
-        self.checked = checked
-        self.busy = False
+    def __init__(self, loss_scale: Any, journal: Journal, peers: Iterable["Stepper"]) -> None:
+        self.params = Parameters()
+        self.loss_scale = loss_scale
         self._journal, self._peers = journal, peers
+        self._state: State = Idle()
 
-    def step(self, run: Callable[[], Any]) -> Any:
-        """Step an optimizer that knows nothing of amp. This reads the overflow flag."""
-        self.gradients.finish(self.checked)
-        skip = self.will_skip()
-        result = None if skip else self.updating(run)
-        self._end_step()
-        return result
+    @property
+    def state(self) -> State:
+        return self._state
 
-    def guarded_step(self, optimizer: GuardedOptimizer, run: Callable[[], Any]) -> Any:
-        """Step one of our optimizers, whose kernels obey the flag and write the half weights."""
-        params, shortcut = self.params, self.params.shortcut
-        if not optimizer.takes_half_gradients or _torch_private.has_step_hooks(optimizer):
-            shortcut.end()
-        self.gradients.finish(self.checked)
-        flags = self.gradients.skip.stacked()
-        if flags is not None and len(flags) > 1:
-            flags = flags.amax(0, keepdim=True)
-        if shortcut.active:
-            result = self._step_on_half_gradients(optimizer, run, flags)
+    # A scaled pass
+
+    def begin(self, snapshot: ScaleSnapshot, claimed: set[int] | None = None) -> None:
+        """Make room for scaled gradients, or go on adding to those that the model holds.
+
+        Args:
+            claimed: when optimizers share a pass, the ids of the parameters already seen to.
+        """
+        params = self.params
+        params.refresh()
+        replication = replicas.replication_of(params.in_model())
+        self._settle_earlier(snapshot, replication)
+        before, scaled = self._state, ScaledGradients(*params.unclaimed(claimed), snapshot.value)
+        passes = Passes() if isinstance(before, Idle) else before.passes
+        if isinstance(before, Delayed):
+            scaled.keep_delayed(before.snapshot.value)
+        elif replication.shards or (passes.local and not replication.local):
+            scaled.scale_earlier()
+            passes = replace(passes, local=False)
         else:
-            params.pull()
-            result = optimizer.run_guarded(StepGuard(flags, params.model_weights), run)
-            if idle := [master for master in params.masters if master.grad is None]:
-                kernels.copy(idle, [params.model_weights[id(master)] for master in idle])
-            params.note_written()
-        self._end_step()
-        if not shortcut.active:
-            params.try_shortcut()
-        return result
+            scaled.set_earlier_aside(copy=replication.overwrites)
+        self._state = Open(passes, snapshot, scaled, replication, before)
 
-    def _step_on_half_gradients(
-        self, optimizer: GuardedOptimizer, run: Callable[[], Any], skip: Tensor | None
-    ) -> Any:
-        params = self.params
-        deferred = params.shortcut.take() or Deferred([], [], 1.0)
-        grads = dict(zip(map(id, deferred.masters), deferred.grads, strict=True))
-        try:
-            result = optimizer.run_guarded(
-                StepGuard(skip, params.model_weights, grads, deferred.scale), run
-            )
-        except BaseException:
-            gradients.unscale_into(*deferred)
-            params.rebuild()
-            raise
-        params.try_shortcut()
-        return result
+    def is_in(self, snapshot: ScaleSnapshot) -> bool:
+        """Whether the model still holds the scaled gradients of that block."""
+        return isinstance(self._state, Delayed) and self._state.snapshot is snapshot
 
-    def step_with_closure(self, run: Callable[[Callable[[], Any]], Any], closure: Any) -> Any:
-        """An overflow in the first evaluation skips the step. A later one is evaluated again."""
-        self.params.refresh()
-        at_start = self.gradients.stage is Stage.CLEARED
-        if not at_start:  # the optimizer may use these gradients before it calls the closure
-            self.gradients.finish(self.checked)
-            if self.will_skip():
-                self._end_step()
-                with torch.enable_grad():
-                    loss = closure()
-                self._drop_gradients()
-                return loss
+    def abort(self) -> None:
+        """After an exception: everything is as it was before the block."""
+        state = self._state
+        assert isinstance(state, Open)
+        state.gradients.undo()
+        self._state = state.before
+        if isinstance(state.before, Ready):
+            self._state = replace(state.before, in_model=self.params.has_gradients())
 
-        def evaluate() -> Any:
-            nonlocal at_start
-            if not at_start:
-                self.params.push()
-            first, at_start = at_start, False
-            for _ in range(MAX_CLOSURE_RETRIES):
-                loss = closure()
-                self.gradients.finish(self.checked)
-                if not self.will_skip():
-                    return loss
-                if first:
-                    raise _Overflowed(loss)
-                self.zero_grad(set_to_none=True)
-            return loss  # no scale helps, so this point has no gradient
+    def delay(self) -> None:
+        """Leave the gradients scaled, for a later pass or for a block around this one."""
+        state = self._state
+        assert isinstance(state, Open)
+        state.gradients.delay()
+        delayed = Delayed(state.passes, state.snapshot, state.gradients, state.replication)
+        self._state = state.before if isinstance(state.before, Open) else delayed
 
-        try:
-            result = self.updating(lambda: run(evaluate))
-        except _Overflowed as overflowed:
-            result = overflowed.loss
-        self._end_step()
-        return result
+    @staticmethod
+    def unscale(block: Sequence["Stepper"], overflow: Tensor | None) -> list[Check]:
+        """End a block for all its optimizers. If ``overflow`` gets set, they all skip.
 
-    def own_method(self, run: Callable[[], Any]) -> Any:
-        """Run a method that may move the weights by itself, as those of SAM do."""
-        params = self.params
-        if not params.ready and not gradients.grads_of(flat_params(params.holders[-1])):
-            return run()
-        self.expose()
-        params.take_model_edits()
-        if self.gradients.stage is Stage.UNSCALED and self.will_skip():
-            gradients.zero(params.masters + params.own)  # it may do anything, so it must run
-        try:
-            return run()
-        finally:
-            params.exposed = True
-            params.update_model()
+        Returns their checks that have not moved a scale yet, this pass's among them.
+        """
+        states = [state for each in block if isinstance(state := each._state, Delayed)]
+        halves = [each._unscale(state, overflow) for each, state in zip(block, states, strict=True)]
+        check = None
+        if overflow is not None:  # no optimizer may copy the flag before the last has set it
+            replicas.share_overflow(overflow, [g for s in states for g in s.replication.shards])
+            check = Check.of(states[0].snapshot, overflow)
+        uncounted: list[Check] = []
+        for each, state, half in zip(block, states, halves, strict=True):
+            passes = state.passes.after(check, local=state.replication.local)
+            averaged = state.replication.wrapped and not passes.local
+            each._state = Ready(passes, each.params.has_gradients(), averaged, half)
+            uncounted += passes.uncounted
+        return uncounted
 
-    def updating(self, run: Callable[[], Any]) -> Any:
-        """Run code that updates the optimizer's parameters."""
-        self.params.shortcut.end()
-        self.params.pull()
-        try:
-            with self.occupied():
-                return run()
-        finally:
-            self.params.push()
+    def unscale_as(self, scale: float, overflow: Tensor | None) -> None:
+        """End the pass with the scale and the flag that the script gives."""
+        if isinstance(self._state, Delayed):
+            self._state.gradients.scale = scale
+            for check in self.unscale([self], overflow):
+                check.counted = True  # such a script moves the scale itself
 
-    @contextlib.contextmanager
-    def occupied(self) -> Iterator[None]:
-        self.busy = True
-        try:
-            yield
-        finally:
-            self.busy = False
+    def materialize(self) -> None:
+        """Give the masters the gradients that ``materialize_master_grads=False`` left out."""
+        if isinstance(state := self._state, Ready) and state.half is not None:
+            half = state.half
+            gradients.add_to_masters(half.weights, half.masters, half.scale, None)
+            self._state = replace(state, half=None)
 
-    def expose(self) -> None:
-        """Bring the masters up to date for a script that is about to read or edit them."""
-        self.params.shortcut.end()
-        # Between backward and step, the step is about to bring both sides into line.
-        if self.busy or self.gradients.stage is Stage.UNSCALED:
+    def _settle_earlier(self, snapshot: ScaleSnapshot, replication: Replication) -> None:
+        """Before a pass: deal with all in the present state that the pass cannot add to."""
+        state, params = self._state, self.params
+        if isinstance(state, Open):
             return
+        self._warn_of_plain_backward()
+        if isinstance(state, Idle):
+            gradients.clear(state.holding_plain.values())
+            self._state = Idle()
+        elif isinstance(state, Ready):
+            self.materialize()
+            # model.zero_grad() leaves the masters their gradients, as in apex, unless one is bad.
+            zeroed = state.in_model and not params.has_gradients()
+            if zeroed and (not params.pairs.masters or self.will_skip()):
+                self.zero_grad()
+        elif (
+            state.snapshot.scaler is not snapshot.scaler
+            or (state.passes.local and not replication.local)
+            # The CPU cannot add sparse half gradients.
+            or any(grad.is_sparse for grad in gradients.grads_of(params.in_model()))
+        ):
+            self._unscale_block_of(state)
+            self.materialize()
+
+    def _unscale(self, state: Delayed, overflow: Tensor | None) -> ScaledGradients | None:
+        scaled = state.gradients
+        if isinstance(state, Open):  # it may be a step inside the block that ends it
+            self.params.plain.scaled_pass_ends(mine=True)
+        if reads_half_gradients(self.params.layers) and scaled.only_check(overflow):
+            return scaled
+        scaled.unscale(overflow)
+        return None
+
+    def _unscale_block_of(self, state: Delayed) -> None:
+        block = [peer for peer in self._peers if peer.is_in(state.snapshot)]
+        self.unscale(block, state.snapshot.new_flag())
+
+    def _warn_of_plain_backward(self) -> None:
+        grads = gradients.grads_of(self.params.plain.reached())
+        if grads and not self._journal.has_warned(_DROPPED) and not gradients.all_zero(grads):
+            self._journal.warn(_DROPPED)
+
+    # Between the passes and the step
+
+    def hand_out_masters(self) -> None:
+        """For a script that is about to read or edit the masters and their gradients."""
         self.params.refresh()
-        self.params.take_model_edits()
-        self.params.exposed = bool(self.params.masters)
-        if self.gradients.stage is Stage.CLEARED:
-            self.gradients.take_plain_gradients()
+        self.params.pairs.hand_out()
+        self.materialize()
+        if isinstance(self._state, Idle):
+            self._take_plain_gradients()
 
     def will_skip(self) -> bool:
-        return self.gradients.skip.read()
+        """This waits for the device."""
+        return not isinstance(self._state, Idle) and any(self._state.passes.read())
 
-    def zero_grad(self, set_to_none: bool | None) -> None:
-        """With masters. By default fp32 parameters get zeros and masters get None, as in apex."""
-        params = self.params
-        if not params.ready or params.regrouped():
-            params.rebuild()
-        params.shortcut.drop_gradients()
-        (gradients.zero if set_to_none is False else gradients.clear)(params.weights)
-        (gradients.clear if set_to_none else gradients.zero)(params.own)
-        self._drop_gradients()
+    def set_skip(self, skip: bool) -> None:
+        """Overrule the overflow flags."""
+        if isinstance(self._state, Idle) and not skip:
+            return
+        state = Ready(Passes()) if isinstance(self._state, Idle) else self._state
+        overflows = {0: new_flag("cpu") + 1} if skip else {}
+        self._state = replace(state, passes=replace(state.passes, overflows=overflows))
 
-    def _end_step(self) -> None:
-        skip = self.gradients.skip
-        loss_ids, flags = skip.loss_ids, skip.stacked() if skip.known is None else skip.known
-        self._drop_gradients(self._awaited_by_peers() if self.params.masters else frozenset())
-        self._journal.step(loss_ids, flags)
+    def zero_grad(self) -> None:
+        """Forget the passes so far, and with them a pending skip."""
+        self._forget(keep=frozenset())
 
-    def _drop_gradients(self, keep: frozenset[int] = frozenset()) -> None:
-        masters = [] if self.params.shortcut.active else self.params.masters
+    def _take_plain_gradients(self) -> None:
+        """Autograd keeps the total of plain passes in the half gradients, so they replace it."""
+        assert isinstance(self._state, Idle)
+        if weights := self.params.plain.take(self.params.pairs.weights):
+            masters = masters_of(weights)
+            gradients.clear(masters)
+            gradients.add_to_masters(weights, masters, 1.0, None)
+            self._state = Idle(self._state.holding_plain | {id(m): m for m in masters})
+
+    # The step
+
+    def prepare_step(self) -> Ready:
+        """Leave unscaled gradients and their flags with the optimizer, however they were made."""
+        if isinstance(self._state, Delayed):
+            self._unscale_block_of(self._state)
+        self.params.refresh()
+        state = self._state
+        plain = isinstance(state, Idle)
+        if plain:
+            self._take_plain_gradients()
+            state = Ready(Passes())
+        assert isinstance(state, Ready)
+        self._warn_of_plain_backward()
+        for loss_id, scale_state in move_scales(state.passes.uncounted):
+            self._journal.dynamic_pass(loss_id, scale_state)
+        # An all-reduce that is written by hand may have brought in another rank's overflow.
+        unchecked = plain or (replicas.distributed() and not state.averaged)
+        if unchecked and self.loss_scale == "dynamic" and (held := self.params.held()):
+            self.materialize()
+            state, overflow = replace(state, half=None), new_flag(held[0].device)
+            gradients.check_finite(held, overflow)
+            replicas.share_overflow(overflow, replicas.replication_of(held).shards)
+            state = replace(state, passes=state.passes.with_overflow(overflow))
+        self._state = state
+        return state
+
+    def end_step(self, passes: Passes, flags: Tensor | list[int] | None) -> None:
+        """``flags`` are those of ``passes``, on the device or already read."""
+        waiting = (p for p in self._peers if p is not self and not isinstance(p.state, Idle))
+        shared = (key for peer in waiting for key in peer.params.model_weights)
+        self._forget(keep=frozenset(shared if self.params.model_weights else ()))
+        self._journal.step(list(passes.overflows), flags)
+
+    def _forget(self, keep: frozenset[int]) -> None:
+        """``keep`` has the ids of masters whose gradients another optimizer is yet to step."""
+        masters, weights = self.params.pairs.masters, self.params.pairs.weights
         gradients.clear([m for m in masters if id(m) not in keep] if keep else masters)
-        self.gradients.reset()
-
-    def _awaited_by_peers(self) -> frozenset[int]:
-        waiting = (p for p in self._peers if p is not self and p.gradients.stage is Stage.UNSCALED)
-        return frozenset(key for peer in waiting for key in peer.params.model_weights)
+        self.params.plain.forget(weights)
+        state = self._state
+        if isinstance(state, Open):
+            state.gradients.forget_earlier()
+            before = state.before if isinstance(state.before, Open) else Idle()
+            self._state = replace(state, passes=Passes(), before=before)
+        else:
+            self._state = Idle()

@@ -1,10 +1,12 @@
 """amp's process-wide state, under the names that scripts know from apex."""
 
-from __future__ import annotations
-
+import atexit
+import os
+import sys
 import weakref
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,36 +15,55 @@ from apex_compat import _kernels, _patches
 from apex_compat._forward.records import Record, process
 from apex_compat._policy import Policy
 from apex_compat._update.journal import Journal
+from apex_compat._update.states import Delayed
 from apex_compat._update.stepper import Stepper
-from apex_compat.amp._advice import LossAdvice
-
-if TYPE_CHECKING:
-    from apex_compat.amp._levels import Properties
-    from apex_compat.amp.handle import AmpHandle
-    from apex_compat.amp.scaler import LossScaler
+from apex_compat.amp import _clipping
+from apex_compat.amp._advice import Advice
+from apex_compat.amp._levels import Properties
+from apex_compat.amp.scaler import LossScaler
 
 __all__ = ["_amp_state", "master_params", "maybe_print"]
 
 
+@dataclass
+class Scaling:
+    """The scalers that one ``initialize`` asked for, and the models that it was given."""
+
+    loss_scale: Any
+    scalers: list[LossScaler]
+    models: weakref.WeakSet[torch.nn.Module]
+
+
 class AmpState:
-    """The owner of everything that amp keeps for the whole process."""
+    """The owner of everything that amp keeps for the whole process.
+
+    Attributes:
+        loss_scale: "dynamic" or the fixed scale, as asked of the scalers that are in use.
+        scaling: whether they are in use.
+        waiting: scalers that will start once an optimizer is built for their models. Until then,
+            the optimizers of earlier calls keep theirs.
+        steppers: the state of each optimizer, as keys, in the order of their adoption.
+    """
 
     # Absent until `initialize`, because scripts test for them with hasattr.
     opt_properties: Properties
     loss_scalers: list[LossScaler]
     min_loss_scale: float | None
     max_loss_scale: float
-    handle: AmpHandle
+    handle: Any
 
     def __init__(self) -> None:
         self.verbosity = 1
         self.hard_override = False
         self.allow_incoming_model_not_fp32 = False
         self.policy = Policy()
-        self.steppers: weakref.WeakSet[Stepper] = weakref.WeakSet()
+        self.loss_scale: Any = 1.0
+        self.scaling = False
+        self.waiting: Scaling | None = None
+        self.steppers: weakref.WeakKeyDictionary[Stepper, None] = weakref.WeakKeyDictionary()
         self.regions: dict[tuple[str, int], Record] = {}
-        self.advice = LossAdvice()
-        self.journal = Journal(_print_skip, self.advice.on_bad_losses)
+        self.journal = Journal(_print_skip, lambda *news: _amp_state.advice.on_pass(*news))
+        self.advice = Advice(self.journal.warn)
 
     @property
     def enabled(self) -> bool:
@@ -55,29 +76,31 @@ class AmpState:
                 "`model, optimizer = amp.initialize(model, optimizer, opt_level=...)` first."
             )
 
-    def update_models(self) -> None:
-        for stepper in list(self.steppers):
-            stepper.params.update_model()
+    def start_scalers(self, scaling: Scaling) -> None:
+        self.loss_scale, self.loss_scalers = scaling.loss_scale, scaling.scalers
+        self.scaling, self.waiting = True, None
+        for loss_id, scaler in enumerate(scaling.scalers):
+            self.journal.scale_set(loss_id, scaler.value)
 
-    def before_backward(self) -> None:
-        """Note a plain pass, and unscale half gradients that it might add to."""
-        steppers = list(self.steppers)
-        plain = not any(stepper.gradients.in_block for stepper in steppers)
-        for stepper in steppers:
-            stepper.gradients.plain_backward |= plain
-            if stepper.params.shortcut.deferred is not None:
-                stepper.params.shortcut.end()
-
-    def before_recasting(self) -> None:
-        """Bring all masters and weights into line."""
-        for stepper in list(self.steppers):
-            stepper.params.leave_shortcut()
-        self.update_models()
+    def start_waiting_scalers(self, params: Iterable[torch.Tensor]) -> None:
+        """Call for an optimizer that ``initialize`` never saw."""
+        if self.waiting is not None:
+            theirs = (id(param) for model in self.waiting.models for param in model.parameters())
+            if not set(map(id, params)).isdisjoint(theirs):
+                self.start_scalers(self.waiting)
 
     def refresh_optimizers(self) -> None:
         for stepper in list(self.steppers):
-            if stepper.params.ready:
+            if stepper.params.made:
                 stepper.params.refresh()
+
+    def took_half_model(self, wrapper: str, params: list[torch.Tensor]) -> None:
+        """Call for an FP16_Optimizer."""
+        if any(param.dtype is torch.float16 for param in params):
+            self.advice.check_bf16_option(
+                f"the script casts the model itself, for {wrapper}. Change its .half() calls to "
+                ".bfloat16(), and use a loss scale of 1."
+            )
 
     def reset(self) -> None:
         """Return to the state at import. Models wrapped so far need initializing again."""
@@ -109,10 +132,20 @@ def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
     Clip these after ``scale_loss``. Their gradients are unscaled at every level.
     """
     stash = getattr(optimizer, "_amp_stash", None)
-    if stash is not None:
-        stash.stepper.expose()
+    if stash is not None and stash.stepper.params.use_masters:
+        stash.stepper.hand_out_masters()
+        # The masters have no gradient of this pass yet, so no change to one could show this.
+        if isinstance(stash.stepper.state, Delayed) and "clip" in sys._getframe(1).f_code.co_name:
+            _amp_state.journal.warn(_clipping.INSIDE_THE_BLOCK)
     for group in optimizer.param_groups:
         yield from group["params"]
 
 
 _amp_state = AmpState()
+
+
+@atexit.register
+def _report_last_steps(importer: int = os.getpid()) -> None:
+    """A fused optimizer's last overflows may still be on their way. A fork cannot ask for them."""
+    if os.getpid() == importer:
+        _amp_state.journal.flush()

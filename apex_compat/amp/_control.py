@@ -26,8 +26,7 @@ def keep_fp32(target: Target) -> Target:
             f"amp.keep_fp32 got {target!r}. Pass a module or a module class. For a function, use "
             "amp.float_function."
         )
-    _amp_state.before_recasting()
-    _models.back_to_fp32(models.keep_fp32(target))
+    _models.make_fp32(models.keep_fp32(target))
     _amp_state.refresh_optimizers()
     return target
 
@@ -71,9 +70,8 @@ def restore(model: Any, optimizer: Any = None) -> Any:
     optimizers = [] if optimizer is None else _models.as_list(optimizer)
     for each in optimizers:
         _optimizers.check(each)
-    _amp_state.before_recasting()
     for each in model_list:
-        _models.back_to_fp32(each.modules())
+        _models.make_fp32(each.modules())
         models.unwrap(each)
     for each in optimizers:
         _optimizers.release(each)

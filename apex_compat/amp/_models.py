@@ -17,21 +17,39 @@ def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def checked(models: Any, model_dtype: torch.dtype | None = None) -> list[nn.Module]:
+def checked(models: Any) -> list[nn.Module]:
     model_list = as_list(models)
     for model in model_list:
         if not isinstance(model, nn.Module):
             raise TypeError(
                 f"models must be a module or a list of modules, but got {type(model).__name__}."
             )
-        reduced = any(replicas.is_reducing_wrapper(module) for module in model.modules())
-        if reduced and model_dtype in HALF_DTYPES:
-            raise RuntimeError(
-                f"This {type(model).__name__} has set up its gradient reduction for fp32 weights, "
-                f"which would now become {model_dtype}. Parallel wrappers must come second: "
-                "call amp.initialize on the bare model, then wrap it."
-            )
     return model_list
+
+
+def check_order(models: list[nn.Module], policy: Policy) -> None:
+    """Raise if a parallel wrapper depends on weights that the policy would replace."""
+    params = [param for model in models for param in model.parameters()]
+    if policy.master_weights:
+        replicas.refuse_sharding(params)
+    if policy.model_dtype not in HALF_DTYPES:
+        return
+    given = [module for model in models for module in model.modules()]
+    uncast = [p for m in given if not _stays(m, policy) for p in m.parameters(recurse=False)]
+    around: list[nn.Module] = given + replicas.wrappers_around(uncast)
+    if (wrapper := next(filter(replicas.is_reducing_wrapper, around), None)) is not None:
+        raise RuntimeError(
+            f"A {type(wrapper).__name__} has set up its gradient reduction for this model's fp32 "
+            f"weights, which would now become {policy.model_dtype}. Parallel wrappers must come "
+            "second: call amp.initialize on the bare model, then wrap it."
+        )
+
+
+def any_wants_a_master(params: list[torch.Tensor]) -> bool:
+    """Whether one is a half weight of a model with masters, which may be a copy or unpickled."""
+    ids = {id(param) for param in params if param.dtype in HALF_DTYPES}
+    modules = (w.module for w in list(process.wrappers) if ids and w.policy.master_weights)
+    return any(id(param) in ids for module in modules for param in module.parameters(recurse=False))
 
 
 def already_half(models: list[nn.Module]) -> list[str]:
@@ -62,7 +80,6 @@ def bare(model: nn.Module) -> nn.Module:
     """The model inside any data-parallel or compiling wrappers."""
     while True:
         if isinstance(model, nn.DataParallel) or replicas.is_reducing_wrapper(model):
-            replicas.note_wrapper(model)
             inner = model.get_submodule("module")
         elif type(model).__name__ == "OptimizedModule":  # what torch.compile returns
             inner = next(model.children())
@@ -74,22 +91,36 @@ def bare(model: nn.Module) -> nn.Module:
 def prepare(models: list[nn.Module], policy: Policy) -> None:
     roots = [bare(model) for model in models]
     for root in roots:
-        earlier = forward.wrapper_of(root)
-        if earlier is not None and _weight_rules(earlier.policy) != _weight_rules(policy):
+        if not _stays(root, policy):
             back_to_fp32(root.modules())
     for root in roots:
         forward.prepare(root, policy, roots)
-        halves = (param for param in root.parameters() if param.dtype in HALF_DTYPES)
-        masters.expect(halves, policy.master_weights)
+        for param in root.parameters():
+            masters.release(param)
 
 
 def back_to_fp32(modules: Iterable[nn.Module]) -> None:
     """Undo our cast of these modules, with the full precision of their masters."""
     modules = list(modules)
+    params = [param for module in modules for param in module.parameters(recurse=False)]
+    masters.show_master_edits(map(id, params), look_anyway=True)
     forward.cast_back(modules)
+    for param in params:
+        masters.give_back_precision(param)
+
+
+def make_fp32(modules: Iterable[nn.Module]) -> None:
+    """`back_to_fp32`, for good."""
+    back_to_fp32(modules := list(modules))
     for module in modules:
         for param in module.parameters(recurse=False):
             masters.release(param)
+
+
+def _stays(module: nn.Module, policy: Policy) -> bool:
+    """Whether an earlier ``initialize`` has cast its weights just as this policy would."""
+    earlier = forward.wrapper_of(module)
+    return earlier is not None and _weight_rules(earlier.policy) == _weight_rules(policy)
 
 
 def _weight_rules(policy: Policy) -> tuple[object, ...]:

@@ -1,19 +1,20 @@
 """Putting an optimizer under amp. It keeps its class and identity; methods go on the instance."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import torch
+import wrapt
 
 from apex_compat import _patches, _torch_private, _torch_support
 from apex_compat._policy import Policy
-from apex_compat._update import checkpoint, masters
+from apex_compat._update import checkpoint, masters, replicas
 from apex_compat._update.guard import GuardedOptimizer
 from apex_compat._update.parameters import cast_state, flat_params
 from apex_compat._update.stepper import Stepper
-from apex_compat.amp import _advice, _methods
+from apex_compat.amp import _models
 from apex_compat.amp._amp_state import _amp_state
+from apex_compat.amp._methods import Methods
 from apex_compat.amp._stash import Stash
 
 #: In an optimizer's __dict__: what each name that we set held before, or None.
@@ -38,17 +39,25 @@ def layers_of(optimizer: Any) -> list[Any]:
     return layers
 
 
-def check(optimizer: Any) -> None:
+def is_managed(optimizer: Any) -> bool:
+    return any(_REPLACED in vars(layer) for layer in layers_of(optimizer))
+
+
+def check(optimizer: Any, use_masters: bool = False) -> None:
     if hasattr(type(optimizer), "backward") and "FP16_Optimizer" in type(optimizer).__name__:
         raise RuntimeError(
             "An FP16_Optimizer keeps master weights and a loss scale of its own, so it cannot be "
             "used with amp. Pass the optimizer that it wraps, and drop the FP16_Optimizer."
         )
-    if not layers_of(optimizer):
+    if not (layers := layers_of(optimizer)):
         raise TypeError(
             "optimizers must be an optimizer or a list of them, but got "
             f"{type(optimizer).__name__}. An optimizer has `param_groups` and `step`."
         )
+    if use_masters and any(replicas.is_named(each, "ZeroRedundancyOptimizer") for each in layers):
+        raise RuntimeError(replicas.no_masters_for("ZeroRedundancyOptimizer"))
+    if use_masters:
+        replicas.refuse_sharding(flat_params(layers[0]))
     _torch_support.optimizers.require()
     _torch_support.scheduler_marks.available()
 
@@ -59,34 +68,25 @@ def stepper_of(optimizer: Any) -> Stepper:
     if _REPLACED in attributes:
         return attributes["_amp_stash"].stepper  # type: ignore[no-any-return]
     check(optimizer)
-    layers = layers_of(optimizer)
-    wanted = masters.expected(flat_params(layers[0]))
-    return _adopt(layers, dataclasses.replace(_amp_state.policy, master_weights=wanted))
-
-
-def adopt_on_loading() -> None:
-    """torch would round the state of an optimizer that is built and loaded after ``initialize``."""
-
-    def load(run: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if _REPLACED in vars(optimizer) or not masters.expected(flat_params(optimizer)):
-            return run(*args, **kwargs)
-        params = stepper_of(optimizer).params
-        saved = args[0] if args else kwargs["state_dict"]
-        return checkpoint.load_state_dict(params, saved, run)
-
-    _patches.wrap(torch.optim.Optimizer, "load_state_dict", load)
+    if is_managed(optimizer):
+        return _adopt(layers_of(optimizer))
+    params = flat_params(layers_of(optimizer)[0])
+    use_masters = _needs_masters(params)
+    check(optimizer, use_masters)
+    _amp_state.start_waiting_scalers(params)
+    stepper = _adopt(layers_of(optimizer))
+    stepper.params.set_up(use_masters)
+    return stepper
 
 
 def prepare(optimizer: Any, policy: Policy) -> None:
     """Adopt an optimizer for ``initialize``, which has just cast its parameters."""
     layers = layers_of(optimizer)
-    stepper = _adopt(layers, policy)
-    stepper.params.use_masters = policy.master_weights
-    stepper.checked = policy.loss_scale == "dynamic"
-    if stepper.params.ready:
-        stepper.params.rebuild()
+    stepper = _adopt(layers)
+    stepper.loss_scale = policy.loss_scale
+    stepper.params.set_up(policy.master_weights)
     if not policy.master_weights and not isinstance(layers[0], GuardedOptimizer):
-        _advice.check_eps(layers[0])
+        _amp_state.advice.check_eps(layers[0])
         if policy.model_dtype is not None:
             for param, entry in getattr(layers[0], "state", {}).items():
                 if isinstance(param, torch.Tensor):
@@ -95,28 +95,62 @@ def prepare(optimizer: Any, policy: Policy) -> None:
 
 def release(optimizer: Any) -> None:
     """Give the optimizer back its own methods, and the model's parameters."""
-    stash = next(
-        (vars(o)["_amp_stash"] for o in layers_of(optimizer) if _REPLACED in vars(o)), None
-    )
-    if stash is None:
+    if not is_managed(optimizer):
         return
-    params = stash.stepper.params
+    stepper = stepper_of(optimizer)
+    params = stepper.params
     params.use_masters = False
     params.rebuild()
-    for param in params.own:
-        cast_state(getattr(params.holders[0], "state", {}).get(param), param.dtype)
-    _amp_state.steppers.discard(stash.stepper)
-    for holder in params.holders:
-        scheduled = hasattr(holder.step, _torch_private.STEP_IS_TRACKED)
-        for name, earlier in vars(holder).pop(_REPLACED).items():
-            del vars(holder)[name]
+    params.plain.stop()
+    for param in params.unmastered:
+        cast_state(getattr(params.layers[0], "state", {}).get(param), param.dtype)
+    del _amp_state.steppers[stepper]
+    for layer in params.layers:
+        scheduled = hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
+        for name, earlier in vars(layer).pop(_REPLACED).items():
+            del vars(layer)[name]
             if earlier is not None:
-                vars(holder)[name] = earlier
-        if scheduled and not hasattr(holder.step, _torch_private.STEP_IS_TRACKED):
+                vars(layer)[name] = earlier
+        if scheduled and not hasattr(layer.step, _torch_private.STEP_IS_TRACKED):
             # A scheduler that was built under amp warns unless it finds its mark on `step`.
-            holder.step = functools.partial(holder.step)
-            setattr(holder.step, _torch_private.STEP_IS_TRACKED, True)
-            setattr(holder, _torch_private.STEP_WAS_CALLED, True)
+            layer.step = functools.partial(layer.step)
+            setattr(layer.step, _torch_private.STEP_IS_TRACKED, True)
+            setattr(layer, _torch_private.STEP_WAS_CALLED, True)
+
+
+def guard_masters() -> None:
+    """Patch the two places where torch would mishandle an optimizer that has or needs masters."""
+    if not _patches.applied(_patches.key_of(torch.optim.Optimizer, "load_state_dict")):
+        _patches.wrap(torch.optim.Optimizer, "load_state_dict", _adopt_on_loading)
+        wrapt.register_post_import_hook(_guard_checkpoints, _torch_private.CHECKPOINT_HELPERS)
+
+
+def _adopt_on_loading(run: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
+    """torch would round the state of an optimizer that is built and loaded after ``initialize``."""
+    if _REPLACED in vars(optimizer) or not _needs_masters(flat_params(optimizer)):
+        return run(*args, **kwargs)
+    saved = args[0] if args else kwargs["state_dict"]
+    return checkpoint.load_state_dict(stepper_of(optimizer).params, saved, run)
+
+
+def _guard_checkpoints(helpers: Any) -> None:
+    def refuse_masters(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
+        for optimizer in args[1] if len(args) > 1 else ():
+            if is_managed(optimizer) and stepper_of(optimizer).params.use_masters:
+                raise RuntimeError(
+                    replicas.no_masters_for(f"{helpers.__name__}'s optimizer state")
+                    + " Or give torch.distributed.checkpoint optimizer.state_dict() itself."
+                )
+        return run(*args, **kwargs)
+
+    if _torch_support.checkpoint_helpers.available():
+        _patches.wrap(helpers, _torch_private.CHECKPOINT_ENTRY, refuse_masters)
+
+
+def _needs_masters(params: list[torch.Tensor]) -> bool:
+    if any(masters.weight_behind(param) is not param for param in params):
+        return True
+    return _models.any_wants_a_master(params)
 
 
 def _is_optimizer(value: Any) -> bool:
@@ -129,20 +163,15 @@ def _same_params(one: Any, other: Any) -> bool:
     return list(map(id, flat_params(one))) == list(map(id, flat_params(other)))
 
 
-def _adopt(layers: list[Any], policy: Policy) -> Stepper:
-    known = [vars(layer)["_amp_stash"] for layer in layers if _REPLACED in vars(layer)]
-    if known:
-        stash = known[0]
-    else:
-        checked = policy.loss_scale == "dynamic"
-        stash = Stash(
-            Stepper(policy.master_weights, checked, _amp_state.journal, _amp_state.steppers)
-        )
-        _amp_state.steppers.add(stash.stepper)
+def _adopt(layers: list[Any]) -> Stepper:
+    stash = next((vars(layer)["_amp_stash"] for layer in layers if _REPLACED in vars(layer)), None)
+    if stash is None:
+        stepper = Stepper(_amp_state.loss_scale, _amp_state.journal, _amp_state.steppers)
+        _amp_state.steppers[stepper] = None
+        stash = Stash(stepper, Methods(stepper))
     for layer in layers:
         if _REPLACED not in vars(layer):
-            stash.stepper.params.holders.append(layer)
-            new = {"_amp_stash": stash, **_methods.public(layer, stash.stepper)}
-            new.update(_methods.private(stash.stepper))
+            stash.stepper.params.layers.append(layer)
+            new = {"_amp_stash": stash, **stash.methods.for_layer(layer)}
             vars(layer).update(new, **{_REPLACED: {name: vars(layer).get(name) for name in new}})
     return stash.stepper  # type: ignore[no-any-return]

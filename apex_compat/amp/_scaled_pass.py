@@ -24,23 +24,24 @@ def scaled_pass(
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"loss is a {type(loss).__name__}. Pass the tensor, without .item().")
     steppers = list(dict.fromkeys(map(_optimizers.stepper_of, as_list(optimizers))))
-    if _amp_state.policy.half_dtype is not None:
-        _amp_state.advice.inspect_once(loss_id, loss)
+    advice, journal = _amp_state.advice, _amp_state.journal
+    advice.before_pass(loss_id, loss, steppers, _amp_state.loss_scale)
     if scaler.is_one and not any(stepper.params.use_masters for stepper in steppers):
         loss = loss.float()
         yield loss
         if _amp_state.policy.half_dtype is not None:
-            _amp_state.journal.static_pass(loss_id, 1.0, loss.detach().sum())
+            journal.static_pass(loss_id, 1.0, loss.detach().sum())
             check_statistics()
         return
-    scaled = ScaledPass(loss, loss_id, scaler, steppers, _amp_state.steppers, _amp_state.journal)
+    scaled = ScaledPass(loss, loss_id, scaler, steppers, _amp_state.steppers, journal)
     try:
         yield scaled.scaled_loss
+        advice.after_backward(steppers)
     except BaseException:
         scaled.abort()
         raise
     if delay_unscale:
         scaled.delay()
     else:
-        scaled.unscale(update_scale=not delay_overflow_check)
+        scaled.unscale(move_scale=not delay_overflow_check)
     check_statistics()

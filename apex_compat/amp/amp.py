@@ -85,5 +85,5 @@ def init(
         _amp_state.handle._deactivate()
     handle.casts = GlobalCasts(policy, "cuda" if torch.cuda.is_available() else "cpu", allow_banned)
     lists.apply(edits)
-    _amp_state.handle, _amp_state.policy = handle, policy
+    _amp_state.handle, _amp_state.policy, _amp_state.loss_scale = handle, policy, policy.loss_scale
     return handle

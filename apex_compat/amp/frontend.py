@@ -1,5 +1,6 @@
 """``amp.initialize``, and amp's own state dict."""
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, MutableMapping
 from typing import Any
@@ -9,10 +10,12 @@ import torch
 from apex_compat import _kernels, _torch_support
 from apex_compat._forward import refusals
 from apex_compat._forward.records import process
-from apex_compat._update import replicas
+from apex_compat._policy import Policy
+from apex_compat._update import masters, replicas
+from apex_compat._update.parameters import flat_params
 from apex_compat._update.scale import checked_scale
 from apex_compat.amp import _levels, _models, _optimizers, lists
-from apex_compat.amp._amp_state import _amp_state, maybe_print
+from apex_compat.amp._amp_state import Scaling, _amp_state, maybe_print
 from apex_compat.amp._levels import Properties
 from apex_compat.amp.handle import AmpHandle
 from apex_compat.amp.scaler import LossScaler
@@ -61,9 +64,13 @@ def initialize(
         ``(models, optimizers)`` as they were given, or ``models`` alone without optimizers.
     """
     returned = models if optimizers is None else (models, optimizers)
+    optimizer_list = [] if optimizers is None else _models.as_list(optimizers)
+    # A call with no optimizer, as for a scratch model, must not disturb those that are training.
+    aside = not optimizer_list and _amp_state.scaling and bool(_amp_state.steppers)
     if not enabled:
         _amp_state.opt_properties, _amp_state.verbosity = Properties(), verbosity
-        process.half_dtype = None
+        if not aside:
+            _amp_state.scaling, process.half_dtype = False, None
         return returned
 
     # Everything is checked before anything is changed.
@@ -81,10 +88,11 @@ def initialize(
     )
     policy = _levels.policy_for(properties, cast_model_outputs)
     scalers = _new_scalers(num_losses, properties.loss_scale, min_loss_scale, max_loss_scale)
-    model_list = _models.checked(models, policy.model_dtype)
-    optimizer_list = [] if optimizers is None else _models.as_list(optimizers)
+    model_list = _models.checked(models)
+    replicas.watch_for_wrappers()
+    _models.check_order(model_list, policy)
     for optimizer in optimizer_list:
-        _optimizers.check(optimizer)
+        _optimizers.check(optimizer, policy.master_weights)
     if not _amp_state.allow_incoming_model_not_fp32:
         objections += _models.already_half(model_list)
     if objections and not _amp_state.hard_override:
@@ -99,23 +107,30 @@ def initialize(
     _amp_state.verbosity = verbosity
     _amp_state.opt_properties, _amp_state.policy = properties, policy
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
-    _amp_state.loss_scalers = scalers
-    for loss_id, scaler in enumerate(scalers):
-        _amp_state.journal.scale_set(loss_id, scaler.value)
+    _amp_state.waiting = Scaling(policy.loss_scale, scalers, weakref.WeakSet(model_list))
+    if not aside:
+        _amp_state.start_scalers(_amp_state.waiting)
     if policy.autocast_dtype is not None and not hasattr(_amp_state, "handle"):
         _amp_state.handle = AmpHandle()
     _print_banner(properties, backend, objections)
-    process.half_dtype, process.before_call = policy.half_dtype, _amp_state.update_models
-    process.before_backward = _amp_state.before_backward
-    _amp_state.before_recasting()
+    process.half_dtype = policy.half_dtype or (process.half_dtype if aside else None)
+    process.before_call = masters.show_master_edits
     lists.apply(edits)
-    replicas.watch_for_wrappers()
     if policy.master_weights:
-        _optimizers.adopt_on_loading()
+        _optimizers.guard_masters()
+    _advise(level, policy, model_list, optimizer_list)
     _models.prepare(model_list, policy)
     for optimizer in optimizer_list:
         _optimizers.prepare(optimizer, policy)
     return returned
+
+
+def _advise(level: str, policy: Policy, models: list[Any], optimizers: list[Any]) -> None:
+    if policy.half_dtype is not torch.bfloat16:
+        _amp_state.advice.check_bf16_option(f"it changes only O1 and O2, and this is {level}.")
+    layers = (_optimizers.layers_of(optimizer)[0] for optimizer in optimizers)
+    held = [param for layer in layers for param in flat_params(layer)]
+    _amp_state.advice.check_flat_buffers((p for model in models for p in model.parameters()), held)
 
 
 def _new_scalers(count: Any, scale: Any, minimum: float | None, maximum: float) -> list[LossScaler]:
@@ -143,7 +158,7 @@ def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMa
     _amp_state.require_initialized("amp.state_dict")
     _amp_state.journal.flush()
     destination = OrderedDict() if destination is None else destination
-    for index, scaler in enumerate(_amp_state.loss_scalers if _amp_state.enabled else ()):
+    for index, scaler in enumerate(_amp_state.loss_scalers if _amp_state.scaling else ()):
         destination[f"loss_scaler{index}"] = {
             "loss_scale": scaler.value,
             "unskipped": scaler.unskipped,
@@ -154,7 +169,7 @@ def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMa
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
     """Restore the scales, in the dict's order. Does nothing when amp is disabled."""
     _amp_state.require_initialized("amp.load_state_dict")
-    if not _amp_state.enabled:
+    if not _amp_state.scaling:
         return
     if not isinstance(state_dict, Mapping):
         raise TypeError(
@@ -176,6 +191,8 @@ def load_state_dict(state_dict: Mapping[str, Any]) -> None:
     for loss_id, (scaler, entry) in enumerate(zip(scalers, entries, strict=False)):
         scaler.assign(*entry)
         _amp_state.journal.scale_set(loss_id, entry[0])
+    for scaler, entry in zip(getattr(_amp_state.waiting, "scalers", ()), entries, strict=False):
+        scaler.assign(*entry)
 
 
 def _checked_entry(key: str, entry: Any) -> tuple[float, int]:

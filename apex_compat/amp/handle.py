@@ -9,6 +9,8 @@ import torch
 from apex_compat._forward import state
 from apex_compat.amp._amp_state import _amp_state
 from apex_compat.amp._global_casts import GlobalCasts
+from apex_compat.amp._models import as_list
+from apex_compat.amp._optimizers import is_managed, stepper_of
 from apex_compat.amp._scaled_pass import scaled_pass
 from apex_compat.amp.opt import OptimWrapper
 from apex_compat.amp.scaler import LossScaler
@@ -39,9 +41,14 @@ def scale_loss(
         delay_overflow_check: unscale, but leave the scale to the next pass or to the step.
     """
     _amp_state.require_initialized("amp.scale_loss")
-    if not _amp_state.enabled:
+    given = as_list(optimizers)
+    if not _amp_state.enabled and not (_amp_state.scaling and any(map(is_managed, given))):
+        for optimizer in filter(is_managed, given):
+            _amp_state.advice.check_scaling(stepper_of(optimizer), 1.0)
         yield loss
         return
+    for optimizer in given:
+        stepper_of(optimizer)  # adopting one may start other scalers
     scalers = _amp_state.loss_scalers
     if not hasattr(loss_id, "__index__") or not -len(scalers) <= loss_id < len(scalers):
         raise IndexError(

@@ -79,6 +79,7 @@ class LossScaler(LossScale):
     def update_scale(self) -> bool:
         """Count a pass, and return whether its step should be skipped."""
         self.update()
+        self.overrides += 1
         return self.dynamic and self._has_overflow
 
     def unscale(

@@ -12,8 +12,8 @@ from apex_compat._policy import HALF_DTYPES
 from apex_compat._update import gradients
 from apex_compat._update.parameters import cast_state, flat_params
 from apex_compat._update.scale import new_flag
-from apex_compat._update.stepper import MAX_CLOSURE_RETRIES
-from apex_compat.amp._amp_state import maybe_print
+from apex_compat._update.steps import MAX_CLOSURE_RETRIES
+from apex_compat.amp._amp_state import _amp_state, maybe_print
 from apex_compat.amp.scaler import LossScaler
 
 __all__ = ["FP16_Optimizer"]
@@ -67,6 +67,7 @@ class FP16_Optimizer:
         self.all_fp32_from_fp32_params = [p for group in self.fp32_from_fp32_groups for p in group]
         #: After an update: the scale still on the half gradients. The fp32 ones then have none.
         self._unscaled_from: float | None = None
+        _amp_state.took_half_model(type(self).__name__, self.all_fp16_params)
         self.maybe_print(
             f"FP16_Optimizer: {len(self.all_fp16_params)} half parameters now have fp32 masters, "
             f"and {len(self.all_fp32_from_fp32_params)} were fp32 already."
@@ -161,6 +162,7 @@ class FP16_Optimizer:
 
         A closure must call ``optimizer.backward``. It is run again until it does not overflow.
         """
+        _amp_state.journal.host_step(self.loss_scale, self.overflow)
         if self.overflow:
             maybe_print(
                 f"Gradient overflow.  Skipping step, reducing loss scale to {self.loss_scale}"
@@ -188,7 +190,7 @@ class FP16_Optimizer:
         )
 
     def _master_params_to_model_params(self) -> None:
-        kernels.copy(self.all_fp32_from_fp16_params, self.all_fp16_params)
+        kernels.round_into(self.all_fp16_params, self.all_fp32_from_fp16_params)
 
     def state_dict(self) -> dict[str, Any]:
         """The scaler, the inner optimizer's state and the masters. Save the model separately."""

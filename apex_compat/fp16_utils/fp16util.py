@@ -109,7 +109,7 @@ def master_params_to_model_params(
     """Round the masters into the model."""
     model_params = list(model_params)
     masters = _pieces(master_params[0].detach(), model_params) if flat_master else master_params
-    kernels.copy(list(masters), model_params)
+    kernels.round_into(model_params, list(masters))
 
 
 def to_python_float(t: Any) -> Any:

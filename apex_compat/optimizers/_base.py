@@ -38,7 +38,7 @@ class FusedOptimizer(GuardedOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._counts.settle()
-        names = ("set_grad_none", "_count", *self._settings)
+        names = ("set_grad_none", "materialize_master_grads", "_count", *self._settings)
         return super().__getstate__() | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -234,7 +234,7 @@ def _split_off_half_gradients(batches: list[Batch], scale: float | Tensor) -> li
             split.append(replace(batch.rows(own)))  # a copy even if that is every row
             batch = batch.rows([row for row, copy in enumerate(batch.copies) if copy is not None])
         plain = isinstance(batch.grad_factor, float) and batch.grad_factor == 1
-        batch.half, batch.grad_factor = True, factor if plain else factor * batch.grad_factor
+        batch.grad_factor = factor if plain else factor * batch.grad_factor
         split.append(batch)
     return split
 

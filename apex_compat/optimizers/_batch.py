@@ -9,9 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.lists import ListKernel
-from .._kernels.updates import ADOPTING
-
 _grad, _layout = attrgetter("grad"), attrgetter("layout")
 
 
@@ -25,7 +22,6 @@ class Batch:
         copies: where each result is also written, rounded. None where there is no such place.
         fresh: the rows whose state was created for this step.
         skip: if this flag is set, the step must change nothing.
-        half: whether the gradients are amp's half ones. See `StepGuard.half_gradients`.
         grad_factor: what the gradients must be multiplied by.
     """
 
@@ -37,12 +33,7 @@ class Batch:
     states: list[dict[str, Any]] = field(default_factory=list)
     fresh: list[int] = field(default_factory=list)
     skip: Tensor | None = None
-    half: bool = False
     grad_factor: float | Tensor = 1.0
-
-    def kernel(self, plain: ListKernel) -> ListKernel:
-        """The form of an update kernel that this batch needs."""
-        return ADOPTING[plain] if self.half else plain
 
     def state(self, key: str) -> list[Tensor]:
         return list(map(itemgetter(key), self.states))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._kernels import vectors
+from ..amp._amp_state import _amp_state
 from .fused_adam import FusedAdam
 
 _ALWAYS_SAVED = ("dynamic_loss_scale", "cur_scale", "cur_iter")
@@ -42,6 +43,7 @@ class ScaledWrapper:
         self.scale_window = 1000
         self.fp16_groups = [list(group["params"]) for group in self.param_groups]
         self._make_masters()
+        _amp_state.took_half_model(type(self).__name__, [p for g in self.fp16_groups for p in g])
 
     @property
     def state(self) -> Any:
@@ -85,6 +87,7 @@ class ScaledWrapper:
         if not overflow:
             self._update(grads=grads, scale=self.cur_scale, grad_norms=norms)
         self._update_scale(overflow)
+        _amp_state.journal.host_step(self.cur_scale, overflow)
 
     def state_dict(self) -> dict[str, Any]:
         """The loss scale, the masters and the state of the wrapped optimizer."""

@@ -47,7 +47,7 @@ class FP16_Optimizer(ScaledWrapper):
             apart = [row for row, p in enumerate(params) if p.untyped_storage().data_ptr() != start]
             if apart:
                 pieces = _pieces(flat, params)
-                step.copy([pieces[row] for row in apart], [params[row] for row in apart])
+                step.round_into([params[row] for row in apart], [pieces[row] for row in apart])
 
 
 def _flatten(tensors: list[Tensor]) -> Tensor:

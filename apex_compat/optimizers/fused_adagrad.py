@@ -11,7 +11,10 @@ __all__ = ["FusedAdagrad"]
 
 
 class FusedAdagrad(FusedOptimizer):
-    """``torch.optim.Adagrad`` without ``lr_decay``. ``adagrad_w_mode`` decouples weight decay."""
+    """``torch.optim.Adagrad`` without ``lr_decay``. ``adagrad_w_mode`` decouples weight decay.
+
+    ``materialize_master_grads`` is as for `FusedSGD`.
+    """
 
     obeys_guard = True
     multi_tensor_adagrad = staticmethod(amp_C.multi_tensor_adagrad)
@@ -27,14 +30,13 @@ class FusedAdagrad(FusedOptimizer):
         weight_decay: float = 0.0,
         set_grad_none: bool = True,
         adagrad_w_mode: bool = False,
+        *,
+        materialize_master_grads: bool = True,
     ) -> None:
         super().__init__(params, {"lr": lr, "eps": eps, "weight_decay": weight_decay})
         self.adagrad_w_mode = int(adagrad_w_mode)
         self.set_grad_none = set_grad_none
-
-    @property
-    def takes_half_gradients(self) -> bool:
-        return True
+        self.materialize_master_grads = materialize_master_grads
 
     def step(self, closure: Closure = None) -> Any:  # type: ignore[override]
         """Update the parameters, and return what the closure returns."""
@@ -42,7 +44,7 @@ class FusedAdagrad(FusedOptimizer):
 
     def _update(self, batch: Batch) -> None:
         group = batch.group
-        batch.kernel(updates.ADAGRAD).apply(
+        updates.ADAGRAD.apply(
             batch.grads,
             batch.params,
             batch.state("sum"),

@@ -40,6 +40,7 @@ class FusedAdam(CapturableOptimizer):
         capturable: keep ``lr`` and ``step`` on the device, for CUDA graphs and for a GradScaler
             that does not wait for the device.
         master_weights: update 16-bit parameters through fp32 copies. Needs ``capturable``.
+        materialize_master_grads: as for `FusedSGD`.
         max_grad_norm: clip each group's gradients to this norm. 0 turns that off.
         eps_inside_sqrt: add ``eps`` before the square root.
 
@@ -69,6 +70,7 @@ class FusedAdam(CapturableOptimizer):
         capturable: bool = False,
         master_weights: bool = False,
         *,
+        materialize_master_grads: bool = True,
         max_grad_norm: float | None = None,
         eps_inside_sqrt: bool | None = None,
     ) -> None:
@@ -77,6 +79,7 @@ class FusedAdam(CapturableOptimizer):
             raise RuntimeError("FusedAdam(master_weights=True) needs capturable=True as well.")
         self.adam_w_mode = int(adam_w_mode)
         self.set_grad_none = set_grad_none
+        self.materialize_master_grads = materialize_master_grads
         self.capturable = capturable
         self.master_weights = master_weights
         self.eps_mode = 0 if eps_inside_sqrt else 1
@@ -105,7 +108,8 @@ class FusedAdam(CapturableOptimizer):
 
     @property
     def takes_half_gradients(self) -> bool:
-        return self._count == "group"
+        """The rule of 2019 clips by the norm of a whole group, so it needs them unscaled."""
+        return super().takes_half_gradients and self._count != "parameter"
 
     def step(  # type: ignore[override]
         self,
@@ -190,8 +194,9 @@ class FusedAdam(CapturableOptimizer):
     def _launch(self, batch: Batch, count: int | Tensor) -> None:
         group = batch.group
         # As with torch's optimizers, a GradScaler leaves the gradients unscaled.
-        unscale_grads = self.capturable and isinstance(batch.grad_factor, Tensor)
-        batch.kernel(updates.ADAM).apply(
+        by_scaler = self.amp_guard is None and isinstance(batch.grad_factor, Tensor)
+        unscale_grads = self.capturable and by_scaler
+        updates.ADAM.apply(
             batch.grads,
             batch.params,
             batch.state("exp_avg"),

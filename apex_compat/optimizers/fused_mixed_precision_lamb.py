@@ -42,14 +42,9 @@ class FusedMixedPrecisionLamb(CapturableOptimizer, Lamb):
         reduced_precision_dtype: torch.dtype | None = None,
     ) -> None:
         refuse_amsgrad("FusedMixedPrecisionLamb", amsgrad)
-        if reduced_precision_dtype not in (None, torch.float16, torch.bfloat16):
-            raise ValueError(
-                f"reduced_precision_dtype is {reduced_precision_dtype}. It must be torch.float16, "
-                "torch.bfloat16 or None."
-            )
         self.adam_w_mode = int(adam_w_mode)
         self.use_nvlamb = use_nvlamb
-        self._copied_dtypes = (reduced_precision_dtype,) if reduced_precision_dtype else ()
+        self.reduced_precision_dtype = reduced_precision_dtype
         super().__init__(
             params,
             {
@@ -68,6 +63,15 @@ class FusedMixedPrecisionLamb(CapturableOptimizer, Lamb):
     def reduced_precision_dtype(self) -> torch.dtype | None:
         """The dtype of the parameters that have an fp32 copy."""
         return next(iter(self._copied_dtypes), None)
+
+    @reduced_precision_dtype.setter
+    def reduced_precision_dtype(self, dtype: torch.dtype | None) -> None:
+        if dtype not in (None, torch.float16, torch.bfloat16):
+            raise ValueError(
+                f"reduced_precision_dtype is {dtype}. It must be torch.float16, torch.bfloat16 or "
+                "None."
+            )
+        self._copied_dtypes = (dtype,) if dtype else ()
 
     @property
     def param_groups_full_precision(self) -> list[dict[str, list[Tensor | None]]]:

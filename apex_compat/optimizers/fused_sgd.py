@@ -17,7 +17,8 @@ class FusedSGD(FusedOptimizer):
 
     Args:
         wd_after_momentum: keep weight decay out of the momentum.
-        materialize_master_grads: changed only apex's speed, and changes nothing here.
+        materialize_master_grads: with False, amp gives the masters no ``.grad`` unless
+            ``amp.master_params`` is called, and the step reads the half gradients.
         set_grad_none: whether `zero_grad` drops the gradients, instead of filling them with zeros.
     """
 
@@ -26,7 +27,6 @@ class FusedSGD(FusedOptimizer):
     _state_keys = ("momentum_buffer",)
     _settings = (
         "wd_after_momentum",
-        "materialize_master_grads",
         "most_recent_scale",
         "scale_set_by_backward",
     )
@@ -61,10 +61,6 @@ class FusedSGD(FusedOptimizer):
         self.most_recent_scale: Any = 1.0
         self.scale_set_by_backward = False
 
-    @property
-    def takes_half_gradients(self) -> bool:
-        return True
-
     def step(self, closure: Closure = None) -> Any:  # type: ignore[override]
         """Update the parameters, and return what the closure returns."""
         return self._step(closure)
@@ -84,7 +80,7 @@ class FusedSGD(FusedOptimizer):
 
     def _launch(self, batch: Batch, first_use: bool) -> None:
         group = batch.group
-        batch.kernel(updates.SGD).apply(
+        updates.SGD.apply(
             batch.grads,
             batch.params,
             batch.state("momentum_buffer") if group["momentum"] != 0 else None,

@@ -49,7 +49,6 @@ struct WrappingSum : Sum {
 struct ListRule {
   static constexpr bool kProbes = false;
   static constexpr int kTotals = 0;
-  static constexpr unsigned kUsuallyHalf = 0;  // a mask of slots, which only tunes speed
   using Fold = Sum;
 
   INLINE bool wants(Row) const { return true; }

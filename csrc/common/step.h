@@ -39,17 +39,33 @@ struct Copy : ListRule {
 };
 
 // Each step of the mix can be undone, so a change to one element always changes the total.
+template <class Bits>
+INLINE Bits mix(Bits value, Bits position) {
+  Bits x = value ^ position * 0x61c88647u;
+  x = (x ^ x >> 16) * 0x21f0aaadu;
+  x = (x ^ x >> 15) * 0x735a2d97u;
+  return x ^ x >> 15;
+}
+
 struct Fingerprint : ListRule {
   static constexpr const char* kSlots = "<";
   static constexpr int kTotals = 1;
   using Fold = WrappingSum;
 
   INLINE auto bind(Row) const {
-    return [](auto& e) {
-      auto x = bits_of(e.slot[0]) ^ e.position * 0x61c88647u;
-      x = (x ^ x >> 16) * 0x21f0aaadu;
-      x = (x ^ x >> 15) * 0x735a2d97u;
-      e.term[0] = x ^ x >> 15;
+    return [](auto& e) { e.term[0] = mix(bits_of(e.slot[0]), e.position); };
+  }
+};
+
+// weight = master, with the fingerprint of the result
+struct Round : Fingerprint {
+  static constexpr const char* kSlots = "><";
+
+  INLINE auto bind(Row row) const {
+    return [=](auto& e) {
+      auto& [weight, master] = e.slot;
+      weight = round_to(row.first_type, master);
+      e.term[0] = mix(bits_of(weight), e.position);
     };
   }
 };

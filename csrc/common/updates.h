@@ -166,30 +166,3 @@ struct LambApply : ListRule {
     };
   }
 };
-
-// A rule for a master that nobody has looked at since it was last rounded into its copy. Where the
-// two disagree now, the copy was edited, and its value is taken. The gradient has the copy's type.
-template <class Rule, int kCopy>
-struct Adopting : Rule {
-  static constexpr unsigned kUsuallyHalf = 1 | 1 << kCopy;
-
-  INLINE auto bind(Row row) const {
-    return [row, update = Rule::bind(row)](auto& e) {
-      auto &param = e.slot[1], &copy = e.slot[kCopy];
-      param = round_to(row.first_type, param) != copy ? copy : param;
-      update(e);
-    };
-  }
-};
-
-struct AdoptingAdam : Adopting<Adam, 4> {
-  static constexpr const char* kSlots = "<====>";
-};
-
-struct AdoptingSgd : Adopting<Sgd, 3> {
-  static constexpr const char* kSlots = "<===";
-};
-
-struct AdoptingAdagrad : Adopting<Adagrad, 3> {
-  static constexpr const char* kSlots = "<===";
-};

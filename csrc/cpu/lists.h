@@ -123,11 +123,12 @@ void dispatch(const Lists<Rule>& lists, Chunk<Rule>& chunk) {
     if (*types == kFloat) return apply_to_chunk<1, kFloat>(lists, chunk);
     return apply_to_chunk<1, kBFloat16>(lists, chunk);
   } else {
-    constexpr unsigned kHalves = Rule::kUsuallyHalf;
-    for (int s = 0; s < T::kCount; ++s)
-      if (T::kReads >> s & 1 && types[Index(s) * lists.rows] != (kHalves >> s & 1 ? kHalf : kFloat))
+    for (int s = 1; s < T::kCount; ++s)
+      if (T::kReads >> s & 1 && types[Index(s) * lists.rows] != kFloat)
         return apply_to_chunk<0, kAbsent>(lists, chunk);
-    return apply_to_chunk<T::kReads, kFloat, kHalves>(lists, chunk);
+    if (*types == kHalf) return apply_to_chunk<T::kReads, kFloat, 1>(lists, chunk);
+    if (*types == kFloat) return apply_to_chunk<T::kReads, kFloat>(lists, chunk);
+    return apply_to_chunk<0, kAbsent>(lists, chunk);
   }
 }
 

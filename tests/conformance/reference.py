@@ -49,7 +49,7 @@ class Managed:
         """Masters take their weights' places at first use, and start from the rounded values."""
         for group in self.optimizer.param_groups if self.use_masters else ():
             for index, weight in enumerate(group["params"]):
-                if weight.dtype is torch.float16 and weight.requires_grad:
+                if weight.dtype in (torch.float16, torch.bfloat16) and weight.requires_grad:
                     group["params"][index] = weight.detach().float().requires_grad_()
                     self.weights[group["params"][index]] = weight
         return [param for group in self.optimizer.param_groups for param in group["params"]]
@@ -103,7 +103,7 @@ class Amp:
         self.verbosity = options.get("verbosity", 1)
         chosen = dict(zip(_OPTIONS, _LEVELS[opt_level], strict=True)) | options
         for model in _listed(models):
-            _cast(model, chosen["cast_model_type"], chosen["keep_batchnorm_fp32"] in (True, "True"))
+            cast(model, chosen["cast_model_type"], chosen["keep_batchnorm_fp32"] in (True, "True"))
         for optimizer in _listed(optimizers):
             Managed(optimizer, chosen["master_weights"], self._report_skip)
         dynamic = chosen["loss_scale"] == "dynamic"
@@ -160,7 +160,7 @@ def _listed(value):
 
 def _method(optimizer, function):
     """LR schedulers need ``step`` to be bound to the optimizer."""
-    return (lambda _: function()).__get__(optimizer)
+    return (lambda _, *arguments: function(*arguments)).__get__(optimizer)
 
 
 def _to(value, dtype):
@@ -169,7 +169,7 @@ def _to(value, dtype):
     return value.to(dtype) if value.is_floating_point() else value
 
 
-def _cast(model, dtype, keep_batchnorm):
+def cast(model, dtype, keep_batchnorm):
     for module in model.modules():
         if not (keep_batchnorm and isinstance(module, (nn.BatchNorm1d, nn.BatchNorm2d))):
             module._apply(lambda tensor: _to(tensor, dtype), recurse=False)

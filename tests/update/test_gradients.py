@@ -234,9 +234,8 @@ def test_zero_grad_inside_the_block_drops_only_what_came_before(level):
     assert model.weight.item() == -2.0
 
 
-@LEVELS
-def test_a_plain_pass_before_a_scaled_one_counts(level):
-    model, optimizer = dynamic(one_weight(), level)
+def test_without_masters_a_plain_pass_before_a_scaled_one_counts():
+    model, optimizer = dynamic(one_weight(), "O1")
     loss_for(model, 1.0).backward()
     backward(loss_for(model, 2.0), optimizer)
     optimizer.step()
@@ -290,7 +289,7 @@ def test_a_step_that_the_script_has_wrapped_still_runs_and_sees_no_bad_gradient(
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("scheduler_first", [True, False])
-def test_a_scheduler_leaves_a_fused_step_on_its_fast_path(scheduler_first):
+def test_a_scheduler_does_not_make_a_fused_step_read_the_flag(scheduler_first, monkeypatch):
     model = one_weight()
     optimizer = FusedAdam(model.parameters(), lr=1.0)
     schedule = functools.partial(torch.optim.lr_scheduler.ExponentialLR, optimizer, 0.5)
@@ -300,5 +299,6 @@ def test_a_scheduler_leaves_a_fused_step_on_its_fast_path(scheduler_first):
     for _ in range(2):
         train(model, optimizer, 1.0)
         scheduler.step()
+        monkeypatch.setattr(Readback, "ready", lambda self: False)
+        monkeypatch.setattr(Readback, "values", lambda self: pytest.fail("the host waited"))
     assert model.weight.item() == -1.5
-    assert "adopting_adam" in [use.kernel for use in amp.report().kernels]

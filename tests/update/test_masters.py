@@ -52,6 +52,7 @@ def test_an_edit_of_one_element_leaves_the_others_their_precision():
     backward(model(torch.ones(1, 2)).sum(), optimizer)
     optimizer.step()
     model.weight.data[0, 0] = 0
+    optimizer.step()
     assert master(optimizer).tolist() == [[0.0, 1 - 2**-14]]
 
 

@@ -44,7 +44,10 @@ def _apply_row(rule: Rule, row: list[Any], call: Call, index: int) -> None:
             new = results[rule.names[slot]].to(target.device).reshape(target.shape)
             if skip is not None:
                 new = torch.where(skip.to(new.device), target, new)
-            _write(row[slot], target, new)
+            if slot in rule.tracked:
+                _write(row[slot], target, new)
+            else:
+                _write(row[slot].data, target.data, new)
 
 
 def _write(tensor: torch.Tensor, view: torch.Tensor, new: torch.Tensor) -> None:

@@ -98,7 +98,7 @@ class ListKernel(Kernel):
             assert call.totals is not None and local.totals is not None
             call.totals.add_(local.totals.to(call.totals.device))
         written = [] if call.overflow is None else [call.overflow]
-        for slot in self.rule.writes:
+        for slot in self.rule.tracked:
             if columns[slot] is not None:
                 written += [tensor for tensor in columns[slot] if tensor is not None]
         mark_written(written)

@@ -5,6 +5,7 @@ layout is checked against the whole list on every call. That takes one call into
 working it out again takes four for each tensor.
 """
 
+import functools
 from array import array
 from collections.abc import Callable, Sequence
 from operator import attrgetter
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ... import _torch_support
 from ..._torch_private import layout_guard
@@ -55,6 +57,19 @@ def layout_of(tensors: Sequence[Tensor]) -> Layout | None:
             _known.clear()
         _known[key] = [(layout_guard(tensors), layout), *candidates[: _MAX_PER_KEY - 1]]
     return layout
+
+
+def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """A test of whether these tensors still have their present layouts and ``requires_grad``."""
+    if tensors and set(map(type, tensors)) <= PLAIN and _torch_support.layout_guards.available():
+        return functools.partial(layout_guard(tensors), *tensors)
+
+    def describe() -> list[object]:
+        return [
+            is_lazy(t) or (t.dtype, t.device, t.shape, t.stride(), t.requires_grad) for t in tensors
+        ]
+
+    return functools.partial(lambda before: describe() == before, describe())
 
 
 def _inspect(tensors: Sequence[Tensor]) -> Layout | None:

@@ -30,6 +30,8 @@ class Rule:
         args: the rule's struct.
         slots: the names of its tensors, in C++ order. Each starts with "<" if it is only read,
             ">" if it is only written and "=" if both, and ends with "?" if it may be absent.
+            A last "!" marks weights, whose version counters stay as they are: apex's did, and a
+            GAN may step between two backward passes of one graph.
         formula: the definition. It takes the arguments as attributes of its first parameter,
             with the row's ``index`` and ``dtypes``, then the values of the slots that are read,
             in fp32 or wider. It returns the new values by slot name, with "probe" for the values
@@ -47,7 +49,7 @@ class Rule:
 
     @cached_property
     def names(self) -> list[str]:
-        return [slot.strip("<>=?") for slot in self.slots.split()]
+        return [slot.strip("<>=?!") for slot in self.slots.split()]
 
     @cached_property
     def reads(self) -> list[int]:
@@ -56,6 +58,12 @@ class Rule:
     @cached_property
     def writes(self) -> list[int]:
         return [i for i, slot in enumerate(self.slots.split()) if slot[0] != "<"]
+
+    @cached_property
+    def tracked(self) -> list[int]:
+        """The slots whose writes autograd is told of."""
+        slots = self.slots.split()
+        return [i for i in self.writes if not slots[i].endswith("!")]
 
     @cached_property
     def scalars(self) -> set[str]:

@@ -1,0 +1,144 @@
+"""Running an optimizer's own code between `Stepper.prepare_step` and `Stepper.end_step`."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from apex_compat import _torch_private
+from apex_compat._update import gradients
+from apex_compat._update.guard import GuardedOptimizer, StepGuard
+from apex_compat._update.parameters import Parameters
+from apex_compat._update.states import Idle, Passes, Ready
+from apex_compat._update.stepper import Stepper
+
+#: Enough halvings to take any scale that works for some gradient down to one that works for this.
+MAX_CLOSURE_RETRIES = 32
+
+
+def step(stepper: Stepper, run: Callable[[], Any]) -> Any:
+    """Step an optimizer that knows nothing of amp. The host reads the overflow flag."""
+    passes, flags = _decide(stepper)
+    result = None if any(flags) else _update(stepper.params, run)
+    stepper.end_step(passes, flags)
+    return result
+
+
+def fused_step(stepper: Stepper, optimizer: GuardedOptimizer, run: Callable[[], Any]) -> Any:
+    """Step one of our optimizers, whose kernels obey the flag and write the half weights."""
+    ready, params = stepper.prepare_step(), stepper.params
+    params.pairs.adopt_weight_edits()
+    flags = ready.passes.stacked()
+    skip = flags if flags is None or len(flags) == 1 else flags.amax(0, keepdim=True)
+    if ready.half is None:
+        result = optimizer.run_guarded(StepGuard(skip, {}), run)
+        params.pairs.write_weights()  # even after a skip, since the script may have edited masters
+    else:
+        half, scale = ready.half.half_gradients(), ready.half.scale
+        result = optimizer.run_guarded(StepGuard(skip, params.model_weights, half, scale), run)
+        params.pairs.write_weights_of([m for m in params.pairs.masters if id(m) not in half])
+    stepper.end_step(ready.passes, flags)
+    return result
+
+
+class _Overflowed(Exception):
+    """Leaves an optimizer's ``step`` from its closure, before anything has been updated."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
+def step_with_closure(stepper: Stepper, run: Callable[[Any], Any], closure: Any) -> Any:
+    """An overflow in the first evaluation skips the step. A later one is evaluated again."""
+    params, before = stepper.params, stepper.state
+    earlier = None if isinstance(before, Idle) else before.passes.identity
+    passes, flags, calls = Passes(), [0], 0
+
+    def evaluate() -> Any:
+        nonlocal passes, flags, calls
+        if calls or earlier is not None:  # the optimizer may have moved the masters
+            params.pairs.show_master_edits()
+        calls += 1
+        for _ in range(MAX_CLOSURE_RETRIES):
+            loss = closure()
+            passes, flags = _decide(stepper)
+            if not any(flags):
+                break
+            # Evaluating again would lose the gradients that came before the closure's own.
+            if calls == 1 and earlier in (None, passes.identity):
+                raise _Overflowed(loss)
+            zero_grad(stepper, set_to_none=True)
+        flags = [0] * len(flags)  # if no scale has helped, this point has no gradient
+        return loss
+
+    params.refresh()
+    params.pairs.adopt_weight_edits()
+    stepper.materialize()
+    if isinstance(before, Ready) and stepper.will_skip():
+        # The optimizer may use the gradients before it calls the closure, so it must not run.
+        with torch.enable_grad():
+            result = closure()
+        stepper.prepare_step()
+        passes, flags = before.passes, before.passes.read()
+    else:
+        try:
+            result = _update(params, lambda: run(evaluate))
+        except _Overflowed as overflowed:
+            result = overflowed.loss
+    stepper.end_step(passes, flags)
+    return result
+
+
+def custom_method(stepper: Stepper, run: Callable[[], Any]) -> Any:
+    """Run a method that a third party's optimizer adds. It may move the weights, as SAM's do."""
+    params = stepper.params
+    if not params.made and not gradients.any_gradient(params.held()):
+        return run()
+    stepper.hand_out_masters()
+    if gradients.any_gradient(params.pairs.masters):  # then it may be a step by another name
+        params.pairs.adopt_weight_edits()
+    if isinstance(stepper.state, Ready) and stepper.will_skip():
+        gradients.zero(params.held())  # it cannot be skipped safely, so it gets zero gradients
+    try:
+        return run()
+    finally:
+        params.pairs.show_master_edits()
+
+
+def zero_grad(stepper: Stepper, set_to_none: bool | None) -> None:
+    """With masters. By default fp32 parameters get zeros and masters get None, as in apex."""
+    params = stepper.params
+    params.refresh()
+    (gradients.zero if set_to_none is False else gradients.clear)(params.pairs.weights)
+    (gradients.clear if set_to_none else gradients.zero)(params.unmastered)
+    stepper.zero_grad()
+
+
+def _decide(stepper: Stepper) -> tuple[Passes, list[int]]:
+    """The passes of this step, and their flags. All that can be queued comes before the wait."""
+    passes = stepper.prepare_step().passes
+    stepper.materialize()
+    stepper.params.pairs.adopt_weight_edits()
+    return passes, passes.read()
+
+
+def _update(params: Parameters, run: Callable[[], Any]) -> Any:
+    """Run code that updates the masters, and round them into the weights."""
+    pairs, hooked = params.pairs, []
+    if pairs.masters:
+        layers = (layer for layer in params.layers if isinstance(layer, torch.optim.Optimizer))
+        hooked = list(filter(_torch_private.has_step_hooks, layers))
+    if not hooked:
+        try:
+            return run()
+        finally:
+            params.pairs.write_weights()
+    # A step hook may edit the weights, so they must be up to date on both sides of the update.
+    with contextlib.ExitStack() as hooks:
+        hooks.callback(lambda: params.pairs.show_master_edits())
+        for layer in hooked:
+            hooks.enter_context(layer.register_step_pre_hook(lambda *_: pairs.adopt_weight_edits()))
+            after = layer.register_step_post_hook(lambda *_: pairs.write_weights())
+            _torch_private.run_first(hooks.enter_context(after))
+        return run()

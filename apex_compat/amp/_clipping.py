@@ -1,0 +1,91 @@
+"""Noticing that a script clips gradients that are still scaled, by watching one of them."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from apex_compat._policy import HALF_DTYPES
+from apex_compat._torch_private import version
+from apex_compat._update.masters import weight_behind
+from apex_compat._update.readback import capturing
+from apex_compat._update.states import Delayed, Ready
+from apex_compat._update.stepper import Stepper
+
+INSIDE_THE_BLOCK = (
+    "gradients are clipped while they are still multiplied by the loss scale: inside scale_loss, "
+    "or after a pass with delay_unscale. That shrinks them to almost nothing, or with master "
+    "weights does nothing. Clip amp.master_params(optimizer) after the last block has ended."
+)
+_AFTER_THE_BLOCK = (
+    "the gradients of model.parameters() changed after scale_loss, which has no effect. With "
+    "master weights they are still scaled, and the optimizer does not read them. Clip or edit "
+    "those of amp.master_params(optimizer)."
+)
+#: Averaging over ranks or micro-batches shrinks a gradient too, but by less than this.
+_CLIPPED = 256
+#: Looking at values waits for the device, so it ends after this many looks that find nothing.
+_MAX_LOOKS = 8
+
+
+class ClippingWatch:
+    """Follows the gradient of an optimizer's last trainable weight from backward to the step."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._weight: Callable[[], Tensor | None] = lambda: None
+        self._grad: Callable[[], Tensor | None] = lambda: None
+        self._last_version = 0
+        #: The gradient's largest value after backward. Taken only once it has been seen to change.
+        self._peak: Tensor | None = None
+        self._looks = 0
+
+    def look(self, stepper: Stepper) -> None:
+        """Call at both ends of a block, and before a step."""
+        weight, state = self._weight(), stepper.state
+        if weight is None:
+            self._choose(stepper)
+            return
+        grad = self._grad()
+        if grad is not None and grad is weight.grad and version(grad) != self._last_version:
+            self._last_version = version(grad)
+            if self._looks < _MAX_LOOKS and not (grad.is_sparse or capturing(grad.device)):
+                if isinstance(state, Delayed):
+                    self._judge_scaled(grad)
+                elif (
+                    isinstance(state, Ready) and state.half is None and stepper.params.pairs.weights
+                ):
+                    self._judge_left_over(grad)
+
+    def _choose(self, stepper: Stepper) -> None:
+        weights = map(weight_behind, stepper.params.held())
+        trained = [w for w in weights if type(w) is torch.nn.Parameter and w.requires_grad]
+        weight = max(reversed(trained), key=lambda w: w.dtype in HALF_DTYPES, default=None)
+        if weight is not None:
+            self._weight = weakref.ref(weight)
+            hook = weight.register_post_accumulate_grad_hook(self._note)
+            weakref.finalize(stepper, hook.remove)
+
+    def _note(self, weight: Tensor) -> None:
+        if (grad := weight.grad) is not None:
+            self._grad, self._last_version = weakref.ref(grad), version(grad)
+            measure = 0 < self._looks < _MAX_LOOKS and not grad.is_sparse and grad.numel()
+            self._peak = _peak(grad) if measure and not capturing(grad.device) else None
+
+    def _judge_scaled(self, grad: Tensor) -> None:
+        if self._peak is None:
+            self._looks = max(self._looks, 1)
+        elif self._peak.isfinite():
+            self._looks += 1
+            if 0 < _peak(grad) * _CLIPPED < self._peak:
+                self._warn(INSIDE_THE_BLOCK)
+
+    def _judge_left_over(self, grad: Tensor) -> None:
+        if grad.any():  # or else it was only zeroed
+            self._warn(_AFTER_THE_BLOCK)
+            self._looks = _MAX_LOOKS
+
+
+def _peak(grad: Tensor) -> Tensor:
+    return grad.detach().abs().max().float()
