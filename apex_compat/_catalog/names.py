@@ -103,7 +103,7 @@ _ADDED = {
 }
 
 _ATTENTION = "torch.nn.functional.scaled_dot_product_attention"
-_SHARDING = "torch.distributed.fsdp or torch.distributed.optim.ZeroRedundancyOptimizer"
+_SHARDING = "torch.distributed.fsdp or torch.distributed.optim.ZeroRedundancyOptimizer, at O1 or O4"
 
 #: Each module of apex that does not exist here, and what to use instead.
 LEFT_OUT = {

@@ -22,6 +22,8 @@ def cases():
             yield pytest.param(path, None, id=name, marks=pytest.mark.gpu)
         elif "multiprocessing" in source:  # tests/parallel has their like on CUDA
             yield pytest.param(path, None, id=name, marks=pytest.mark.slow)
+        elif "setswitchinterval" in source:  # a race in Python, whatever the device
+            yield pytest.param(path, None, id=name, marks=pytest.mark.slow)
         else:
             yield pytest.param(path, None, id=f"{name}-cpu")
             yield pytest.param(path, "cuda", id=f"{name}-cuda", marks=pytest.mark.gpu)
@@ -35,7 +37,8 @@ def test_case(path, default_device):
         pytest.importorskip("revlib")
     if "Needs two GPUs" in source and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    if "multiprocessing" in source:  # spawned ranks must be able to import it
+    # Spawned ranks must be able to import the script, and a switch interval would outlast it.
+    if "multiprocessing" in source or "setswitchinterval" in source:
         subprocess.run([sys.executable, path], check=True, timeout=120)
         return
     try:

@@ -95,6 +95,11 @@ def collectives(rank, size):
     dist.all_gather_into_tensor(both, torch.tensor([rank + 1.0]))
     dist.reduce_scatter_tensor(part, both * (rank + 1), dist.ReduceOp.AVG)
     assert (both.tolist(), part.item()) == ([1.0, 2.0], 1.5 * (rank + 1))
+    got = torch.empty_like(mine)
+    swap = [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, got, 1 - rank)]
+    for work in dist.batch_isend_irecv(swap):
+        work.wait()
+    assert_close(got, mine + 1 - 2 * rank)
 
 
 def synchronised_norm(rank, size):

@@ -1,7 +1,7 @@
 // A stand-in for NCCL's collectives, over shared memory. torch's own process group runs on it.
 //
 // A call returns when all ranks have made it, so ranks that order their calls differently hang
-// here where NCCL might not. There is no send or receive.
+// here where NCCL might not.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -35,9 +35,15 @@ struct UniqueId {
   char name[128];
 };
 
+struct Mailbox {
+  std::atomic<bool> full;
+  char content[kSlotBytes];
+};
+
 struct Shared {
   std::atomic<long> arrivals;
   char slots[kMaxRanks][kSlotBytes];
+  Mailbox mail[kMaxRanks][kMaxRanks];  // by sender, then receiver
 };
 
 struct Communicator {
@@ -46,11 +52,27 @@ struct Communicator {
   long barriers = 0;
   std::atomic<bool> aborted = false;
 
+  bool wait_until(const std::function<bool()>& done) {
+    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    for (; !done(); usleep(20))
+      if (aborted || std::chrono::steady_clock::now() > deadline) return false;
+    return true;
+  }
+
   bool barrier() {
     const long everyone = ++barriers * size;
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
-    for (++shared->arrivals; shared->arrivals < everyone; usleep(20))
-      if (aborted || std::chrono::steady_clock::now() > deadline) return false;
+    ++shared->arrivals;
+    return wait_until([&] { return shared->arrivals >= everyone; });
+  }
+
+  bool transfer(Mailbox& box, char* data, size_t bytes, bool sending) {
+    for (size_t start = 0; start < bytes; start += kSlotBytes) {
+      const size_t part = std::min(kSlotBytes, bytes - start);
+      if (!wait_until([&] { return box.full != sending; })) return false;
+      if (sending) std::memcpy(box.content, data + start, part);
+      else std::memcpy(data + start, box.content, part);
+      box.full = sending;
+    }
     return true;
   }
 
@@ -101,9 +123,11 @@ constexpr decltype(&reduce<float>) kReduce[] = {
     reduce<int8_t>,   reduce<uint8_t>,  reduce<int32_t>, reduce<uint32_t>, reduce<int64_t>,
     reduce<uint64_t>, reduce<_Float16>, reduce<float>,   reduce<double>,   reduce<BFloat16>};
 
-// Inside a group, one thread may speak for several ranks, as DataParallel's does.
+// Inside a group, one thread may speak for several ranks, as DataParallel's does. Only the
+// calls of one queue keep their order: a rank's collectives, or its use of one mailbox.
+using Queue = std::pair<Communicator*, const void*>;
 thread_local int group_depth;
-thread_local std::map<Communicator*, std::vector<std::function<bool()>>> grouped;
+thread_local std::map<Queue, std::vector<std::function<bool()>>> grouped;
 
 int run_group() {
   std::atomic<bool> complete = true;
@@ -118,19 +142,31 @@ int run_group() {
   return complete ? kSuccess : kSystemError;
 }
 
-// Offer `count` items, and hand those of all ranks to `finish`.
-int collective(Communicator* comm, const void* mine, size_t count, int type, void* stream,
-               std::function<void(const char*)> finish) {
+int enqueue(Queue queue, size_t count, int type, void* stream, std::function<bool()> call) {
   if (type > kBFloat16) return vgpu::lacking = "fp8 in NCCL", kInvalidArgument;
   if (vgpu_is_capturing(stream)) return vgpu::lacking = "NCCL in a graph", kInvalidArgument;
   vgpu_count_launch();
   if (vgpu::instant || !count) return kSuccess;
-  grouped[comm].push_back([=] {
+  grouped[queue].push_back(std::move(call));
+  return group_depth ? kSuccess : run_group();
+}
+
+// Offer `count` items, and hand those of all ranks to `finish`.
+int collective(Communicator* comm, const void* mine, size_t count, int type, void* stream,
+               std::function<void(const char*)> finish) {
+  return enqueue({comm, nullptr}, count, type, stream, [=] {
     const std::vector<char> all = comm->gather(mine, count * kItemBytes[type]);
     if (!all.empty()) finish(all.data());
     return !all.empty();
   });
-  return group_depth ? kSuccess : run_group();
+}
+
+int point_to_point(char* data, size_t count, int type, int peer, Communicator* comm, void* stream,
+                   bool sending) {
+  auto& mail = comm->shared->mail;
+  Mailbox* box = sending ? &mail[comm->rank][peer] : &mail[peer][comm->rank];
+  return enqueue({comm, box}, count, type, stream,
+                 [=] { return comm->transfer(*box, data, count * kItemBytes[type], sending); });
 }
 
 Shared* map_shared(int file) {
@@ -224,4 +260,14 @@ DEFINE(ncclReduceScatter, const void* from, void* to, size_t count, int type, in
   return collective(comm, from, whole, type, stream, [=](auto all) {
     kReduce[type](to, all + comm->rank * count * kItemBytes[type], count, whole, comm->size, how);
   });
+}
+
+// Point to point
+
+DEFINE(ncclSend, char* from, size_t count, int type, int peer, Communicator* comm, void* stream) {
+  return point_to_point(from, count, type, peer, comm, stream, true);
+}
+
+DEFINE(ncclRecv, char* to, size_t count, int type, int peer, Communicator* comm, void* stream) {
+  return point_to_point(to, count, type, peer, comm, stream, false);
 }

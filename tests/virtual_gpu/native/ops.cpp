@@ -17,7 +17,8 @@ namespace {
 // These launch nothing themselves, or only through other ops.
 const Names kLeftAlone = {
     "empty", "empty_strided", "resize_", "set_", "record_stream", "is_set_to", "_fused_sdp_choice",
-    "_local_scalar_dense", "_efficientzerotensor", "_cudnn_rnn_flatten_weight"};
+    "_local_scalar_dense", "_efficientzerotensor", "_cudnn_rnn_flatten_weight",
+    "_embedding_bag_backward"};
 // These have one kernel for all devices, which reaches CUDA's without the dispatcher.
 const Names kComposite = {"copy_", "_convolution", "convolution", "convolution_backward"};
 // Their host code reads values, as for the size of the result, so a dry run cannot get through.
