@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from apex_compat._update.journal import Journal
-from apex_compat._update.scale import LossScale, ScaleSnapshot, move_scales
+from apex_compat._update.scale import LossScale, ScaleSnapshot, is_same_scale, move_scales
 from apex_compat._update.states import Open
 from apex_compat._update.stepper import Stepper
 
@@ -80,7 +80,7 @@ class ScaledPass:
         # Ranks must keep one scale, so a pass that they do not share leaves it alone. So does every
         # pass under FSDP, which may be holding earlier gradients at this scale, out of our sight.
         if move_scale and not any(each.local or each.shards for each in replications):
-            # For the same reason, a rank's own loss has no say in it.
+            # Losses differ between ranks, so a shared scale does not look at them.
             shared = any(each.wrapped for each in replications)
             checks = [check for check in uncounted if check.scaler is snapshot.scaler]
             for loss_id, scale_state in move_scales(checks, None if shared else self._total):
@@ -96,7 +96,9 @@ class ScaledPass:
 
 
 def _check_nesting(stepper: Stepper, inner: ScaleSnapshot) -> None:
-    if isinstance(stepper.state, Open) and not stepper.state.snapshot.has_scale_of(inner):
+    if isinstance(stepper.state, Open) and not is_same_scale(
+        stepper.state.snapshot.value, inner.value
+    ):
         raise RuntimeError(
             f"amp.scale_loss with loss_id={inner.loss_id} was entered inside a block that has the "
             "same optimizer and another loss scale, so their gradients could not be told apart. "

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from apex_compat._update.masters import Pairs
+from apex_compat._update.masters import Pairs, has_master, weight_behind
 from apex_compat._update.parameters import Parameters
 
 KEY = "amp_master_weights"
@@ -18,7 +18,7 @@ VERSION = 1
 
 def state_dict(params: Parameters, save: Callable[[], Any]) -> Any:
     """What ``save`` returns, with the masters added."""
-    params.refresh()
+    params.refresh(layouts=False)  # a model that is made fp32 for saving keeps its masters
     saved = save()
     if params.model_weights and isinstance(saved, dict):
         slots = enumerate(params.held())
@@ -34,6 +34,8 @@ def load_state_dict(params: Parameters, saved: Any, load: Callable[[Any], Any]) 
     slots = params.held()
     weights = _checked_weights(saved[KEY], slots) if KEY in saved else {}
     once_trained = weights.keys() | _positions_with_state(saved)
+    # Without saved masters, they are best made later, from a model that may be yet to load.
+    too_early = not (params.made or weights or any(map(has_master, map(weight_behind, slots))))
     params.rebuild({id(param) for i, param in enumerate(slots) if i in once_trained})
     result = load({key: value for key, value in saved.items() if key != KEY})
     params.refresh()
@@ -42,6 +44,8 @@ def load_state_dict(params: Parameters, saved: Any, load: Callable[[Any], Any]) 
     if positions:
         halves = [params.model_weights[id(slots[i])] for i in positions]
         Pairs(halves).load([weights[i] for i in positions])
+    elif too_early and all(weight.requires_grad for weight in params.pairs.weights):
+        params.take_masters_out()
     return result
 
 

@@ -176,10 +176,8 @@ def _accumulate(
         if grad.is_sparse or (total is not None and total.is_sparse):
             param.grad = _sparse_total(grad.to(param.dtype), total, scale, overflow)
             continue
-        if total is None and param.grad is not (
-            out := grad if in_place else torch.empty_like(param)
-        ):
-            param.grad = out
+        if total is None:
+            param.grad = grad if in_place else torch.empty_like(param)
         rows.append((grad, param.grad, total))
     if rows:
         new, outs, earlier = map(_local, zip(*rows, strict=True))

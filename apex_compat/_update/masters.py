@@ -8,10 +8,11 @@ each pair has a fingerprint of the value that both last had:
     only that of the rounded master differs from it      the master was edited
 """
 
+import contextlib
 import copy
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,20 +33,20 @@ class _Agreement:
     Attributes:
         versions: the masters' version counters.
         handed_out: whether the script has been given the masters since, and may have edited them.
-        whole: False once one of its pairs has moved on to another agreement.
+        current: False once one of its pairs has moved on to another agreement.
     """
 
     fingerprints: Tensor
     versions: list[int]
     handed_out: bool = False
-    whole: bool = True
+    current: bool = True
 
 
 @dataclass(slots=True)
 class _Pair:
     weight: "weakref.ref[Tensor]"
     master: Tensor
-    half: torch.dtype
+    dtype: torch.dtype
     agreement: _Agreement | None = None
     row: int = 0
 
@@ -96,6 +97,14 @@ def master_of(weight: Tensor) -> Tensor:
     return master
 
 
+def has_master(weight: Tensor) -> bool:
+    return id(weight) in _pairs
+
+
+def forget_master(weight: Tensor) -> None:
+    del _pairs[id(weight)]
+
+
 def masters_of(weights: Iterable[Tensor]) -> list[Tensor]:
     """The masters of weights that are known to have one."""
     return [_pairs[id(weight)].master for weight in weights]
@@ -107,7 +116,7 @@ def give_back_precision(weight: Tensor) -> None:
     pair = _pairs.get(id(weight))
     if pair is not None and weight.dtype not in HALF_DTYPES and pair.master.shape == weight.shape:
         values = pair.master.to(weight.device)
-        unedited = values.to(pair.half).to(weight.dtype) == weight
+        unedited = values.to(pair.dtype).to(weight.dtype) == weight
         weight.copy_(torch.where(unedited, values.to(weight.dtype), weight))
 
 
@@ -155,6 +164,20 @@ class Pairs:
                 kernels.adopt_edits(self.weights, self.masters, before, now)
                 before.copy_(now)
 
+    @contextlib.contextmanager
+    def edits_adopted_if_used(self) -> Iterator[None]:
+        """`adopt_weight_edits` for code that may be no step. A master that it leaves goes back."""
+        before = self._agreement().fingerprints.clone()
+        rows = (kernels.fingerprint(self.weights) != before).nonzero().flatten().tolist()
+        unedited = [self.masters[row].detach().clone() for row in rows]
+        self.adopt_weight_edits()
+        adopted = [self.masters[row].detach().clone() for row in rows]
+        yield
+        for row, old, new in zip(rows, unedited, adopted, strict=True):
+            if torch.equal(self.masters[row], new):
+                self.masters[row].data.copy_(old)
+                self._agreement().fingerprints[row] = before[row]
+
     def show_master_edits(self) -> None:
         """Where only a master was edited, round it into its weight."""
         if self.weights:
@@ -192,7 +215,7 @@ class Pairs:
         agreed.versions, agreed.handed_out = list(map(version, self.masters)), False
 
     def _agreement(self) -> _Agreement:
-        if not self._agreed.whole:
+        if not self._agreed.current:
             self._agreed = self._gather()
         return self._agreed
 
@@ -217,7 +240,7 @@ class Pairs:
                 continue
             fingerprints[rows] = source.fingerprints[[pairs[row].row for row in rows]].to(device)
             agreed.handed_out |= any(_may_be_edited(pairs[row]) for row in rows)
-            source.whole = False
+            source.current = False
         for row, pair in enumerate(pairs):
             pair.agreement, pair.row = agreed, row
         return agreed

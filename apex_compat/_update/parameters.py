@@ -24,6 +24,7 @@ class Parameters:
 
     Attributes:
         layers: the optimizer and the wrappers around it, innermost first.
+        wrapped: whether a wrapper has methods that amp does not see, which may edit masters.
         pairs: the half weights that have a master, and those masters.
         unmastered: the parameters that the optimizer updates directly.
         model_weights: each half weight by the ``id`` of its master.
@@ -33,6 +34,7 @@ class Parameters:
     def __init__(self) -> None:
         self.use_masters = False
         self.layers: list[Any] = []
+        self.wrapped = False
         self.pairs = masters.Pairs([])
         self.unmastered: list[Tensor] = []
         self.model_weights: dict[int, Tensor] = {}
@@ -42,6 +44,7 @@ class Parameters:
 
     @property
     def made(self) -> bool:
+        """Whether the masters have been put in."""
         return self._ids is not None
 
     def held(self) -> list[Tensor]:
@@ -73,9 +76,9 @@ class Parameters:
         elif use_masters:
             self.plain.watch(map(masters.weight_behind, self.held()))
 
-    def refresh(self) -> None:
-        """Follow whatever was added, unfrozen, moved or recast since the last call."""
-        if self._ids != list(map(id, self.held())) or not self._same_layouts():
+    def refresh(self, layouts: bool = True) -> None:
+        """Follow whatever was added and, with ``layouts``, unfrozen, moved or recast."""
+        if self._ids != list(map(id, self.held())) or (layouts and not self._same_layouts()):
             self.rebuild()
 
     def rebuild(self, once_trained: Collection[int] = ()) -> None:
@@ -93,6 +96,16 @@ class Parameters:
         self.plain.watch(self.pairs.weights)
         self._ids = list(map(id, held))
         self._same_layouts = layout_check(self.in_model() if self.use_masters else [])
+
+    def take_masters_out(self) -> None:
+        """Undo the first `rebuild`, whose masters were all new. Their state stays in fp32."""
+        for layer in self.layers:
+            for group in layer.param_groups:
+                group["params"][:] = map(masters.weight_behind, group["params"])
+        for master, weight in zip(self.pairs.masters, self.pairs.weights, strict=True):
+            self._move_state(master, weight, master.dtype)
+            masters.forget_master(weight)
+        self.pairs, self.model_weights, self._ids = masters.Pairs([]), {}, None
 
     def add_group(self, add: Callable[[], object]) -> None:
         """Run the optimizer's ``add_param_group``, which cannot see the weights behind masters."""
@@ -118,14 +131,14 @@ class Parameters:
                 wanted = masters.master_of(weight)
             if wanted is not param:
                 slots[index] = wanted
-                self._move_state(param, wanted)
+                self._move_state(param, wanted, wanted.dtype)
 
-    def _move_state(self, old: Tensor, new: Tensor) -> None:
+    def _move_state(self, old: Tensor, new: Tensor, dtype: torch.dtype) -> None:
         for layer in self.layers:
             states = getattr(layer, "state", None)
             if isinstance(states, dict) and old in states:
                 states[new] = states.pop(old)
-                cast_state(states[new], new.dtype)
+                cast_state(states[new], dtype)
 
 
 def cast_state(state: Any, dtype: torch.dtype) -> None:

@@ -57,7 +57,7 @@ class LossScale:
 
     Attributes:
         overflow: the flag of the latest pass. Each pass gets a new one, so others may keep it.
-        overrides: counts the times that the script has set or moved the scale itself.
+        overrides: how often the script has set or moved the scale itself.
     """
 
     def __init__(
@@ -169,9 +169,6 @@ class ScaleSnapshot:
     loss_id: int
     scaler: LossScale
     value: Scale
-
-    def has_scale_of(self, other: "ScaleSnapshot") -> bool:
-        return is_same_scale(self.value, other.value)
 
     def new_flag(self) -> torch.Tensor | None:
         """An overflow flag for the pass. A static scale checks nothing."""

@@ -19,12 +19,15 @@ class Passes:
         overflows: a flag on the device for each loss id. Any that is set skips the step.
         uncounted: the checks that may not have moved their scale yet.
         local: whether the totals include a pass that has not been averaged across ranks.
+        recheck: whether the flag of an earlier pass was dropped. The script may have kept its
+            gradients, so the step must check them all.
         identity: stays the same object until the gradients are stepped or zeroed.
     """
 
     overflows: dict[int, Tensor] = field(default_factory=dict)
     uncounted: tuple[Check, ...] = ()
     local: bool = False
+    recheck: bool = False
     identity: object = field(default_factory=object)
 
     def after(self, check: Check | None, local: bool) -> "Passes":
@@ -34,7 +37,7 @@ class Passes:
         flag = either(check.flag, self.overflows.get(check.loss_id))
         uncounted = (*(each for each in self.uncounted if not each.counted), check)
         overflows = self.overflows | {check.loss_id: flag}
-        return Passes(overflows, uncounted, self.local or local, self.identity)
+        return Passes(overflows, uncounted, self.local or local, self.recheck, self.identity)
 
     def with_overflow(self, flag: Tensor) -> "Passes":
         """With a flag that belongs to no one pass."""
@@ -60,15 +63,17 @@ class Idle:
     """No scaled pass has run since the last step or ``zero_grad``.
 
     Attributes:
-        holding_plain: by ``id``, the masters that hold the gradient of a plain ``backward()``.
+        recheck: see `Passes`.
+        shared: whether the masters may hold gradients that were left for another optimizer.
     """
 
-    holding_plain: dict[int, Tensor] = field(default_factory=dict)
+    recheck: bool = False
+    shared: bool = False
 
 
 @dataclass(frozen=True, eq=False)
-class Delayed:
-    """After ``delay_unscale``: the model holds scaled gradients.
+class Scaled:
+    """The model holds scaled gradients, in `Open` and in `Delayed`.
 
     Attributes:
         snapshot: their scale. The optimizers of one ``scale_loss`` block share this very object.
@@ -81,10 +86,14 @@ class Delayed:
 
 
 @dataclass(frozen=True, eq=False)
-class Open(Delayed):
+class Open(Scaled):
     """Inside ``scale_loss``. ``gradients`` holds the earlier ones, to add or to go back to."""
 
     before: "State"
+
+
+class Delayed(Scaled):
+    """After a pass with ``delay_unscale``."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,16 +101,16 @@ class Ready:
     """The optimizer's parameters hold the unscaled totals.
 
     Attributes:
-        in_model: whether the model had any gradient then. If it has none later, it was zeroed.
+        had_gradients: whether the model had any then. If it has none later, it was zeroed.
         averaged: whether a data-parallel wrapper has made them the same on all ranks.
-        half: with ``materialize_master_grads=False``, the pass whose half gradients are checked
-            but still scaled, for the optimizer to read from the model.
+        unmaterialized: with ``materialize_master_grads=False``, the pass whose half gradients are
+            checked but still scaled, for the optimizer to read from the model.
     """
 
     passes: Passes
-    in_model: bool = False
+    had_gradients: bool = False
     averaged: bool = False
-    half: ScaledGradients | None = None
+    unmaterialized: ScaledGradients | None = None
 
 
 State = Idle | Open | Delayed | Ready

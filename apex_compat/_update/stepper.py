@@ -17,16 +17,17 @@ from apex_compat._update import gradients, replicas
 from apex_compat._update.gradients import ScaledGradients
 from apex_compat._update.guard import reads_half_gradients
 from apex_compat._update.journal import Journal
-from apex_compat._update.masters import masters_of
 from apex_compat._update.parameters import Parameters
 from apex_compat._update.replicas import Replication
 from apex_compat._update.scale import Check, ScaleSnapshot, move_scales, new_flag
-from apex_compat._update.states import Delayed, Idle, Open, Passes, Ready, State
+from apex_compat._update.states import Delayed, Idle, Open, Passes, Ready, Scaled, State
 
 _DROPPED = (
     "the gradients that a plain backward() gave the half weights are dropped, as in apex, because "
-    "this step also has a pass through amp.scale_loss. To count them, put that backward() inside "
-    "scale_loss too. If they are not meant to count, use torch.autograd.grad or call zero_grad()."
+    "this step also has a pass through amp.scale_loss. (After delay_unscale, or with "
+    "materialize_master_grads=False, they are divided by the loss scale instead.) To count them, "
+    "put that backward() inside scale_loss too. If they are not meant to count, use "
+    "torch.autograd.grad or call zero_grad()."
 )
 
 
@@ -42,7 +43,7 @@ class Stepper:
         self.params = Parameters()
         self.loss_scale = loss_scale
         self._journal, self._peers = journal, peers
-        self._state: State = Idle()
+        self._state: State = Idle(shared=True)
 
     @property
     def state(self) -> State:
@@ -61,8 +62,8 @@ class Stepper:
         replication = replicas.replication_of(params.in_model())
         self._settle_earlier(snapshot, replication)
         before, scaled = self._state, ScaledGradients(*params.unclaimed(claimed), snapshot.value)
-        passes = Passes() if isinstance(before, Idle) else before.passes
-        if isinstance(before, Delayed):
+        passes = Passes(recheck=before.recheck) if isinstance(before, Idle) else before.passes
+        if isinstance(before, Scaled):
             scaled.keep_delayed(before.snapshot.value)
         elif replication.shards or (passes.local and not replication.local):
             scaled.scale_earlier()
@@ -73,7 +74,7 @@ class Stepper:
 
     def is_in(self, snapshot: ScaleSnapshot) -> bool:
         """Whether the model still holds the scaled gradients of that block."""
-        return isinstance(self._state, Delayed) and self._state.snapshot is snapshot
+        return isinstance(self._state, Scaled) and self._state.snapshot is snapshot
 
     def abort(self) -> None:
         """After an exception: everything is as it was before the block."""
@@ -82,7 +83,7 @@ class Stepper:
         state.gradients.undo()
         self._state = state.before
         if isinstance(state.before, Ready):
-            self._state = replace(state.before, in_model=self.params.has_gradients())
+            self._state = replace(state.before, had_gradients=self.params.has_gradients())
 
     def delay(self) -> None:
         """Leave the gradients scaled, for a later pass or for a block around this one."""
@@ -98,7 +99,7 @@ class Stepper:
 
         Returns their checks that have not moved a scale yet, this pass's among them.
         """
-        states = [state for each in block if isinstance(state := each._state, Delayed)]
+        states = [state for each in block if isinstance(state := each._state, Scaled)]
         halves = [each._unscale(state, overflow) for each, state in zip(block, states, strict=True)]
         check = None
         if overflow is not None:  # no optimizer may copy the flag before the last has set it
@@ -110,35 +111,38 @@ class Stepper:
             averaged = state.replication.wrapped and not passes.local
             each._state = Ready(passes, each.params.has_gradients(), averaged, half)
             uncounted += passes.uncounted
+            if each.params.wrapped:
+                each.params.pairs.hand_out()
         return uncounted
 
     def unscale_as(self, scale: float, overflow: Tensor | None) -> None:
         """End the pass with the scale and the flag that the script gives."""
-        if isinstance(self._state, Delayed):
+        if isinstance(self._state, Scaled):
             self._state.gradients.scale = scale
             for check in self.unscale([self], overflow):
                 check.counted = True  # such a script moves the scale itself
 
     def materialize(self) -> None:
         """Give the masters the gradients that ``materialize_master_grads=False`` left out."""
-        if isinstance(state := self._state, Ready) and state.half is not None:
-            half = state.half
+        if isinstance(state := self._state, Ready) and state.unmaterialized is not None:
+            half = state.unmaterialized
             gradients.add_to_masters(half.weights, half.masters, half.scale, None)
-            self._state = replace(state, half=None)
+            self._state = replace(state, unmaterialized=None)
 
     def _settle_earlier(self, snapshot: ScaleSnapshot, replication: Replication) -> None:
-        """Before a pass: deal with all in the present state that the pass cannot add to."""
+        """Before a pass: drop or unscale the gradients that it must not simply add to."""
         state, params = self._state, self.params
         if isinstance(state, Open):
             return
         self._warn_of_plain_backward()
         if isinstance(state, Idle):
-            gradients.clear(state.holding_plain.values())
-            self._state = Idle()
+            params.plain.take_back()
+            if state.shared and not params.has_gradients():
+                gradients.clear(params.pairs.masters)
         elif isinstance(state, Ready):
             self.materialize()
             # model.zero_grad() leaves the masters their gradients, as in apex, unless one is bad.
-            zeroed = state.in_model and not params.has_gradients()
+            zeroed = state.had_gradients and not params.has_gradients()
             if zeroed and (not params.pairs.masters or self.will_skip()):
                 self.zero_grad()
         elif (
@@ -150,7 +154,7 @@ class Stepper:
             self._unscale_block_of(state)
             self.materialize()
 
-    def _unscale(self, state: Delayed, overflow: Tensor | None) -> ScaledGradients | None:
+    def _unscale(self, state: Scaled, overflow: Tensor | None) -> ScaledGradients | None:
         scaled = state.gradients
         if isinstance(state, Open):  # it may be a step inside the block that ends it
             self.params.plain.scaled_pass_ends(mine=True)
@@ -159,12 +163,12 @@ class Stepper:
         scaled.unscale(overflow)
         return None
 
-    def _unscale_block_of(self, state: Delayed) -> None:
+    def _unscale_block_of(self, state: Scaled) -> None:
         block = [peer for peer in self._peers if peer.is_in(state.snapshot)]
         self.unscale(block, state.snapshot.new_flag())
 
     def _warn_of_plain_backward(self) -> None:
-        grads = gradients.grads_of(self.params.plain.reached())
+        grads = gradients.grads_of(self.params.plain.pop_reached())
         if grads and not self._journal.has_warned(_DROPPED) and not gradients.all_zero(grads):
             self._journal.warn(_DROPPED)
 
@@ -176,7 +180,7 @@ class Stepper:
         self.params.pairs.hand_out()
         self.materialize()
         if isinstance(self._state, Idle):
-            self._take_plain_gradients()
+            self.params.plain.give_to_masters(self.params.pairs.weights)
 
     def will_skip(self) -> bool:
         """This waits for the device."""
@@ -192,38 +196,31 @@ class Stepper:
 
     def zero_grad(self) -> None:
         """Forget the passes so far, and with them a pending skip."""
-        self._forget(keep=frozenset())
-
-    def _take_plain_gradients(self) -> None:
-        """Autograd keeps the total of plain passes in the half gradients, so they replace it."""
-        assert isinstance(self._state, Idle)
-        if weights := self.params.plain.take(self.params.pairs.weights):
-            masters = masters_of(weights)
-            gradients.clear(masters)
-            gradients.add_to_masters(weights, masters, 1.0, None)
-            self._state = Idle(self._state.holding_plain | {id(m): m for m in masters})
+        if isinstance(state := self._state, Idle):
+            self._forget(frozenset(), state.recheck)
+        else:
+            self._forget(frozenset(), state.passes.recheck or bool(state.passes.overflows))
 
     # The step
 
     def prepare_step(self) -> Ready:
         """Leave unscaled gradients and their flags with the optimizer, however they were made."""
-        if isinstance(self._state, Delayed):
+        if isinstance(self._state, Scaled):
             self._unscale_block_of(self._state)
         self.params.refresh()
         state = self._state
-        plain = isinstance(state, Idle)
-        if plain:
-            self._take_plain_gradients()
-            state = Ready(Passes())
+        if isinstance(state, Idle):
+            self.params.plain.give_to_masters(self.params.pairs.weights)
+            state = Ready(Passes(recheck=True))
         assert isinstance(state, Ready)
         self._warn_of_plain_backward()
         for loss_id, scale_state in move_scales(state.passes.uncounted):
             self._journal.dynamic_pass(loss_id, scale_state)
         # An all-reduce that is written by hand may have brought in another rank's overflow.
-        unchecked = plain or (replicas.distributed() and not state.averaged)
+        unchecked = state.passes.recheck or (replicas.distributed() and not state.averaged)
         if unchecked and self.loss_scale == "dynamic" and (held := self.params.held()):
             self.materialize()
-            state, overflow = replace(state, half=None), new_flag(held[0].device)
+            state, overflow = replace(state, unmaterialized=None), new_flag(held[0].device)
             gradients.check_finite(held, overflow)
             replicas.share_overflow(overflow, replicas.replication_of(held).shards)
             state = replace(state, passes=state.passes.with_overflow(overflow))
@@ -234,10 +231,10 @@ class Stepper:
         """``flags`` are those of ``passes``, on the device or already read."""
         waiting = (p for p in self._peers if p is not self and not isinstance(p.state, Idle))
         shared = (key for peer in waiting for key in peer.params.model_weights)
-        self._forget(keep=frozenset(shared if self.params.model_weights else ()))
+        self._forget(frozenset(shared if self.params.model_weights else ()), recheck=False)
         self._journal.step(list(passes.overflows), flags)
 
-    def _forget(self, keep: frozenset[int]) -> None:
+    def _forget(self, keep: frozenset[int], recheck: bool) -> None:
         """``keep`` has the ids of masters whose gradients another optimizer is yet to step."""
         masters, weights = self.params.pairs.masters, self.params.pairs.weights
         gradients.clear([m for m in masters if id(m) not in keep] if keep else masters)
@@ -246,6 +243,8 @@ class Stepper:
         if isinstance(state, Open):
             state.gradients.forget_earlier()
             before = state.before if isinstance(state.before, Open) else Idle()
-            self._state = replace(state, passes=Passes(), before=before)
+            self._state = replace(state, passes=Passes(recheck=recheck), before=before)
         else:
-            self._state = Idle()
+            self._state = Idle(recheck, shared=not keep.isdisjoint(self.params.model_weights))
+        if self.params.wrapped:
+            self.params.pairs.hand_out()

@@ -31,11 +31,11 @@ def fused_step(stepper: Stepper, optimizer: GuardedOptimizer, run: Callable[[], 
     params.pairs.adopt_weight_edits()
     flags = ready.passes.stacked()
     skip = flags if flags is None or len(flags) == 1 else flags.amax(0, keepdim=True)
-    if ready.half is None:
+    if ready.unmaterialized is None:
         result = optimizer.run_guarded(StepGuard(skip, {}), run)
         params.pairs.write_weights()  # even after a skip, since the script may have edited masters
     else:
-        half, scale = ready.half.half_gradients(), ready.half.scale
+        half, scale = ready.unmaterialized.half_gradients(), ready.unmaterialized.scale
         result = optimizer.run_guarded(StepGuard(skip, params.model_weights, half, scale), run)
         params.pairs.write_weights_of([m for m in params.pairs.masters if id(m) not in half])
     stepper.end_step(ready.passes, flags)
@@ -69,12 +69,11 @@ def step_with_closure(stepper: Stepper, run: Callable[[Any], Any], closure: Any)
             if calls == 1 and earlier in (None, passes.identity):
                 raise _Overflowed(loss)
             zero_grad(stepper, set_to_none=True)
-        flags = [0] * len(flags)  # if no scale has helped, this point has no gradient
+        flags = [0] * len(flags)  # after the last retry, the optimizer gets zeroed gradients
         return loss
 
-    params.refresh()
+    stepper.hand_out_masters()  # the optimizer may read gradients before it calls the closure
     params.pairs.adopt_weight_edits()
-    stepper.materialize()
     if isinstance(before, Ready) and stepper.will_skip():
         # The optimizer may use the gradients before it calls the closure, so it must not run.
         with torch.enable_grad():
@@ -96,12 +95,12 @@ def custom_method(stepper: Stepper, run: Callable[[], Any]) -> Any:
     if not params.made and not gradients.any_gradient(params.held()):
         return run()
     stepper.hand_out_masters()
-    if gradients.any_gradient(params.pairs.masters):  # then it may be a step by another name
-        params.pairs.adopt_weight_edits()
     if isinstance(stepper.state, Ready) and stepper.will_skip():
         gradients.zero(params.held())  # it cannot be skipped safely, so it gets zero gradients
+    may_step = gradients.any_gradient(params.pairs.masters)
     try:
-        return run()
+        with params.pairs.edits_adopted_if_used() if may_step else contextlib.nullcontext():
+            return run()
     finally:
         params.pairs.show_master_edits()
 

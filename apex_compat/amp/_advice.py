@@ -89,8 +89,11 @@ class Advice:
 
     def after_backward(self, steppers: Sequence[Stepper]) -> None:
         """At the end of the block, before unscaling."""
-        for stepper in steppers:
-            self._watch(stepper).look(stepper)
+        for stepper, watch in list(self._watches.items()):
+            if stepper in steppers:
+                watch.look(stepper)
+            else:
+                watch.overlook()
         if steppers and not any(stepper in self._trained for stepper in steppers):
             params = [param for stepper in steppers for param in stepper.params.in_model()]
             if gradients.any_gradient(params) or _in_a_model(params):

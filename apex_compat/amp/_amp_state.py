@@ -15,7 +15,7 @@ from apex_compat import _kernels, _patches
 from apex_compat._forward.records import Record, process
 from apex_compat._policy import Policy
 from apex_compat._update.journal import Journal
-from apex_compat._update.states import Delayed
+from apex_compat._update.states import Scaled
 from apex_compat._update.stepper import Stepper
 from apex_compat.amp import _clipping
 from apex_compat.amp._advice import Advice
@@ -134,8 +134,11 @@ def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
     stash = getattr(optimizer, "_amp_stash", None)
     if stash is not None and stash.stepper.params.use_masters:
         stash.stepper.hand_out_masters()
-        # The masters have no gradient of this pass yet, so no change to one could show this.
-        if isinstance(stash.stepper.state, Delayed) and "clip" in sys._getframe(1).f_code.co_name:
+        # Clipping now would find no master gradient to change, so only its name can reveal it.
+        if (
+            isinstance(stash.stepper.state, Scaled)
+            and "clip_grad" in sys._getframe(1).f_code.co_name
+        ):
             _amp_state.journal.warn(_clipping.INSIDE_THE_BLOCK)
     for group in optimizer.param_groups:
         yield from group["params"]

@@ -10,7 +10,7 @@ from apex_compat._policy import HALF_DTYPES
 from apex_compat._torch_private import version
 from apex_compat._update.masters import weight_behind
 from apex_compat._update.readback import capturing
-from apex_compat._update.states import Delayed, Ready
+from apex_compat._update.states import Ready, Scaled
 from apex_compat._update.stepper import Stepper
 
 INSIDE_THE_BLOCK = (
@@ -51,12 +51,19 @@ class ClippingWatch:
         if grad is not None and grad is weight.grad and version(grad) != self._last_version:
             self._last_version = version(grad)
             if self._looks < _MAX_LOOKS and not (grad.is_sparse or capturing(grad.device)):
-                if isinstance(state, Delayed):
+                if isinstance(state, Scaled):
                     self._judge_scaled(grad)
                 elif (
-                    isinstance(state, Ready) and state.half is None and stepper.params.pairs.weights
+                    isinstance(state, Ready)
+                    and state.unmaterialized is None
+                    and stepper.params.pairs.weights
                 ):
                     self._judge_left_over(grad)
+
+    def overlook(self) -> None:
+        """After another optimizer's pass, in which DDP may have rewritten the gradient."""
+        if (grad := self._grad()) is not None:
+            self._last_version = version(grad)
 
     def _choose(self, stepper: Stepper) -> None:
         weights = map(weight_behind, stepper.params.held())

@@ -23,8 +23,8 @@ Method = Callable[..., Any]
 class Methods:
     """Our versions of the methods of an optimizer and of its wrappers.
 
-    Each takes the layer and its own method first. Called from within one another, as a wrapper's
-    ``step`` calls the inner one, they just pass the call on.
+    Each is handed the original method as ``run``. When one calls another, as a wrapper's ``step``
+    calls the inner one, the second only passes the call on.
     """
 
     def __init__(self, stepper: Stepper) -> None:
@@ -58,7 +58,7 @@ class Methods:
 
         return types.MethodType(method, layer)
 
-    def _alone(self, run: Method, *args: Any, **kwargs: Any) -> Any:
+    def _unpatched(self, run: Method, *args: Any, **kwargs: Any) -> Any:
         self._running = True
         try:
             return run(*args, **kwargs)
@@ -68,22 +68,22 @@ class Methods:
     def _step(self, layer: Any, fused: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
         setattr(layer, _torch_private.STEP_WAS_CALLED, True)
         check_statistics()
-        stepper, alone = self._stepper, functools.partial(self._alone, run)
+        stepper, original = self._stepper, functools.partial(self._unpatched, run)
         _amp_state.advice.before_step(stepper)
-        if args and callable(args[0]):
+        if args and callable(args[0]) and not isinstance(args[0], torch.nn.Module):
             return steps.step_with_closure(
-                stepper, lambda c: alone(c, *args[1:], **kwargs), args[0]
+                stepper, lambda c: original(c, *args[1:], **kwargs), args[0]
             )
         if kwargs.get("closure") is not None:
             closure = kwargs.pop("closure")
             return steps.step_with_closure(
-                stepper, lambda c: alone(*args, closure=c, **kwargs), closure
+                stepper, lambda c: original(*args, closure=c, **kwargs), closure
             )
         with state.paused():
             # Hooks must not run in a step that is skipped, and arguments may bring gradients.
             if fused and not (args or kwargs or _torch_private.has_step_hooks(layer)):
                 return steps.fused_step(stepper, layer, run)
-            return steps.step(stepper, lambda: alone(*args, **kwargs))
+            return steps.step(stepper, lambda: original(*args, **kwargs))
 
     def _zero_grad(self, run: Method, *args: Any, **kwargs: Any) -> None:
         if self._stepper.params.use_masters:
@@ -94,16 +94,18 @@ class Methods:
 
     def _state_dict(self, run: Method, *args: Any, **kwargs: Any) -> Any:
         return checkpoint.state_dict(
-            self._stepper.params, lambda: self._alone(run, *args, **kwargs)
+            self._stepper.params, lambda: self._unpatched(run, *args, **kwargs)
         )
 
     def _load_state_dict(self, run: Method, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         return checkpoint.load_state_dict(
-            self._stepper.params, state_dict, lambda saved: self._alone(run, saved, *args, **kwargs)
+            self._stepper.params,
+            state_dict,
+            lambda saved: self._unpatched(run, saved, *args, **kwargs),
         )
 
     def _add_param_group(self, run: Method, *args: Any, **kwargs: Any) -> None:
-        self._stepper.params.add_group(lambda: self._alone(run, *args, **kwargs))
+        self._stepper.params.add_group(lambda: self._unpatched(run, *args, **kwargs))
 
     def _custom(self, run: Method, *args: Any, **kwargs: Any) -> Any:
         return steps.custom_method(self._stepper, lambda: run(*args, **kwargs))

@@ -68,13 +68,20 @@ def stepper_of(optimizer: Any) -> Stepper:
     if _REPLACED in attributes:
         return attributes["_amp_stash"].stepper  # type: ignore[no-any-return]
     check(optimizer)
+    layers = layers_of(optimizer)
+    if hasattr(optimizer, "_amp_stash") and is_managed(optimizer):
+        # apex took a wrapper that forwards attributes, and left its methods as they were.
+        params = optimizer._amp_stash.stepper.params
+        params.layers += [new for new in layers if not any(new is old for old in params.layers)]
+        params.wrapped = True
+        return optimizer._amp_stash.stepper  # type: ignore[no-any-return]
     if is_managed(optimizer):
-        return _adopt(layers_of(optimizer))
-    params = flat_params(layers_of(optimizer)[0])
-    use_masters = _needs_masters(params)
+        return _adopt(layers)
+    held = flat_params(layers[0])
+    use_masters = _needs_masters(held)
     check(optimizer, use_masters)
-    _amp_state.start_waiting_scalers(params)
-    stepper = _adopt(layers_of(optimizer))
+    _amp_state.start_waiting_scalers(held)
+    stepper = _adopt(layers)
     stepper.params.set_up(use_masters)
     return stepper
 
@@ -105,7 +112,7 @@ def release(optimizer: Any) -> None:
     for param in params.unmastered:
         cast_state(getattr(params.layers[0], "state", {}).get(param), param.dtype)
     del _amp_state.steppers[stepper]
-    for layer in params.layers:
+    for layer in (layer for layer in params.layers if _REPLACED in vars(layer)):
         scheduled = hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
         for name, earlier in vars(layer).pop(_REPLACED).items():
             del vars(layer)[name]
@@ -171,7 +178,8 @@ def _adopt(layers: list[Any]) -> Stepper:
         stash = Stash(stepper, Methods(stepper))
     for layer in layers:
         if _REPLACED not in vars(layer):
-            stash.stepper.params.layers.append(layer)
+            if not any(layer is known for known in stash.stepper.params.layers):
+                stash.stepper.params.layers.append(layer)
             new = {"_amp_stash": stash, **stash.methods.for_layer(layer)}
             vars(layer).update(new, **{_REPLACED: {name: vars(layer).get(name) for name in new}})
     return stash.stepper  # type: ignore[no-any-return]

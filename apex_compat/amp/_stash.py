@@ -7,7 +7,7 @@ from torch import Tensor
 
 from apex_compat._policy import HALF_DTYPES
 from apex_compat._update.masters import weight_behind
-from apex_compat._update.states import Delayed
+from apex_compat._update.states import Scaled
 from apex_compat._update.stepper import Stepper
 from apex_compat.amp._methods import Methods
 
@@ -39,7 +39,7 @@ class Stash:
 
     @property
     def params_have_scaled_gradients(self) -> bool:
-        return isinstance(self.stepper.state, Delayed)
+        return isinstance(self.stepper.state, Scaled)
 
     @params_have_scaled_gradients.setter
     def params_have_scaled_gradients(self, scaled: bool) -> None:

@@ -66,10 +66,10 @@ def initialize(
     returned = models if optimizers is None else (models, optimizers)
     optimizer_list = [] if optimizers is None else _models.as_list(optimizers)
     # A call with no optimizer, as for a scratch model, must not disturb those that are training.
-    aside = not optimizer_list and _amp_state.scaling and bool(_amp_state.steppers)
+    keep_scalers = not optimizer_list and _amp_state.scaling and bool(_amp_state.steppers)
     if not enabled:
         _amp_state.opt_properties, _amp_state.verbosity = Properties(), verbosity
-        if not aside:
+        if not keep_scalers:
             _amp_state.scaling, process.half_dtype = False, None
         return returned
 
@@ -108,12 +108,12 @@ def initialize(
     _amp_state.opt_properties, _amp_state.policy = properties, policy
     _amp_state.min_loss_scale, _amp_state.max_loss_scale = min_loss_scale, max_loss_scale
     _amp_state.waiting = Scaling(policy.loss_scale, scalers, weakref.WeakSet(model_list))
-    if not aside:
+    if not keep_scalers:
         _amp_state.start_scalers(_amp_state.waiting)
     if policy.autocast_dtype is not None and not hasattr(_amp_state, "handle"):
         _amp_state.handle = AmpHandle()
     _print_banner(properties, backend, objections)
-    process.half_dtype = policy.half_dtype or (process.half_dtype if aside else None)
+    process.half_dtype = policy.half_dtype or (process.half_dtype if keep_scalers else None)
     process.before_call = masters.show_master_edits
     lists.apply(edits)
     if policy.master_weights:

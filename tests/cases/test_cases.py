@@ -15,14 +15,17 @@ import torch
 import torch.distributed as dist
 
 
+def needs_own_process(source):
+    """Spawned ranks must be able to import the script, and a switch interval would outlast it."""
+    return "multiprocessing" in source or "setswitchinterval" in source
+
+
 def cases():
     for path in sorted(Path(__file__).parent.glob("*/*.py")):
         source, name = path.read_text(), f"{path.parent.name}/{path.stem}"
         if re.search(r"Needs (a GPU|two GPUs)", source):
             yield pytest.param(path, None, id=name, marks=pytest.mark.gpu)
-        elif "multiprocessing" in source:  # tests/parallel has their like on CUDA
-            yield pytest.param(path, None, id=name, marks=pytest.mark.slow)
-        elif "setswitchinterval" in source:  # a race in Python, whatever the device
+        elif needs_own_process(source):  # tests/parallel has the like of these on CUDA
             yield pytest.param(path, None, id=name, marks=pytest.mark.slow)
         else:
             yield pytest.param(path, None, id=f"{name}-cpu")
@@ -37,8 +40,7 @@ def test_case(path, default_device):
         pytest.importorskip("revlib")
     if "Needs two GPUs" in source and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    # Spawned ranks must be able to import the script, and a switch interval would outlast it.
-    if "multiprocessing" in source or "setswitchinterval" in source:
+    if needs_own_process(source):
         subprocess.run([sys.executable, path], check=True, timeout=120)
         return
     try:
