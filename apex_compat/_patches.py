@@ -1,53 +1,108 @@
-"""Every change that amp makes to torch or to someone else's code, kept so that it can be undone."""
+"""Every change that the package makes to someone else's code, kept so that it can be undone.
 
-from collections.abc import Callable
+docs/architecture.md lists the labels, and a test holds it to them.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import wrapt
+Undo = Callable[[], object]
 
 _ABSENT = object()
-_undo: dict[object, Callable[[], object]] = {}
+_lock = threading.RLock()
+#: By the id of a patch that was undone while another lay on top: that patch, and what it replaced.
+_buried: dict[int, tuple[object, object]] = {}
 
 
-def applied(key: object) -> bool:
-    return key in _undo
+class Patches:
+    """A group of patches that are undone together. Applying one a second time does nothing."""
+
+    def __init__(self) -> None:
+        self._applied: dict[Hashable, tuple[str, Undo]] = {}
+        self._done: set[Callable[[], object]] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._applied)
+
+    def once(self, install: Callable[[], object]) -> None:
+        """Call a function that applies several patches, unless they are in effect."""
+        if install not in self._done:
+            with _lock:  # DataParallel's threads open their first scopes at the same moment
+                if install not in self._done:
+                    install()
+                    self._done.add(install)
+
+    def labels(self) -> set[str]:
+        return {label for label, _ in self._applied.values()}
+
+    def add(self, label: str, apply: Callable[[], Undo]) -> None:
+        """Make any change. ``apply`` returns the function that takes it back."""
+        if label not in self._applied:
+            self._applied[label] = label, apply()
+
+    def replace(
+        self, owner: Any, name: str, make: Callable[[Any], object], label: str = ""
+    ) -> None:
+        """Set an attribute of a class or module to what ``make`` builds from its present value."""
+        self._set(
+            owner,
+            name,
+            label,
+            lambda: setattr(owner, name, make(inspect.getattr_static(owner, name, None))),
+        )
+
+    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any], label: str = "") -> None:
+        """Wrap a function with a wrapt wrapper."""
+        import wrapt  # the command line starts without it
+
+        self._set(owner, name, label, lambda: wrapt.wrap_function_wrapper(owner, name, wrapper))
+
+    def undo(self) -> None:
+        self._done.clear()
+        while self._applied:
+            _, (_, undo) = self._applied.popitem()
+            undo()
+
+    def _set(self, owner: Any, name: str, label: str, apply: Callable[[], object]) -> None:
+        if (key := (id(owner), name)) not in self._applied:
+            original = _own(owner, name)
+            apply()
+            title = getattr(owner, "__qualname__" if inspect.isclass(owner) else "__name__", "")
+            undo = functools.partial(_put_back, owner, name, _own(owner, name), original)
+            self._applied[key] = label or f"{title}.{name}", undo
 
 
-def remember(key: object, undo_it: Callable[[], object]) -> None:
-    """Note a change made by other means, such as a hook, and how to take it back."""
-    _undo[key] = undo_it
+def _own(owner: object, name: str) -> object:
+    return getattr(owner, "__dict__", {}).get(name, _ABSENT)
 
 
-def key_of(owner: object, name: str) -> tuple[int, str]:
-    return id(owner), name  # the undo function keeps the owner, and so its id, alive
-
-
-def replace(owner: object, name: str, value: object) -> None:
-    """Set an attribute of a class or module, unless it is patched already."""
-    _patch(owner, name, lambda: setattr(owner, name, value))
-
-
-def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """Wrap a function with a wrapt wrapper, unless it is patched already."""
-    _patch(owner, name, lambda: wrapt.wrap_function_wrapper(owner, name, wrapper))
-
-
-def undo(key: object) -> None:
-    if key in _undo:
-        _undo.pop(key)()
-
-
-def undo_all() -> None:
-    for key in reversed(list(_undo)):
-        undo(key)
-
-
-def _patch(owner: object, name: str, apply: Callable[[], object]) -> None:
-    if applied(key_of(owner, name)):
+def _put_back(owner: object, name: str, patch: object, original: object) -> None:
+    if _own(owner, name) is not patch:  # removing it would remove the later patch too
+        _buried[id(patch)] = patch, original
         return
-    original = getattr(owner, "__dict__", {}).get(name, _ABSENT)
-    apply()
+    while id(original) in _buried:
+        _, original = _buried.pop(id(original))
     if original is _ABSENT:
-        remember(key_of(owner, name), lambda: delattr(owner, name))
+        delattr(owner, name)
     else:
-        remember(key_of(owner, name), lambda: setattr(owner, name, original))
+        setattr(owner, name, original)
+
+
+#: For initialized models and their optimizers.
+MODELS = Patches()
+#: For ``amp.init``.
+HANDLE = Patches()
+#: For ``protect``.
+PROTECTION = Patches()
+#: For replay, repair and the op table, which those three share.
+SCOPES = Patches()
+
+
+def undo(group: Patches) -> None:
+    """Undo one of the first three groups, and with the last of them `SCOPES`."""
+    group.undo()
+    if not (MODELS or HANDLE or PROTECTION):
+        SCOPES.undo()

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
+_NAME = "apex_compat check"
+
 
 def isolated(function: Callable[..., Result], *args: Any) -> Result:
     """Call a function in a new thread, which has no autocast, torch modes or tracers."""
@@ -18,9 +20,13 @@ def isolated(function: Callable[..., Result], *args: Any) -> Result:
         except BaseException as error:
             errors.append(error)
 
-    thread = threading.Thread(target=run, name="apex_compat check")
+    thread = threading.Thread(target=run, name=_NAME)
     thread.start()
     thread.join()
     if errors:
         raise errors.pop()
     return results[0]
+
+
+def is_isolated() -> bool:
+    return threading.current_thread().name == _NAME

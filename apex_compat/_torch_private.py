@@ -70,9 +70,10 @@ def unshare_children(shallow_copy: torch.nn.Module) -> None:
     shallow_copy._modules = shallow_copy._modules.copy()
 
 
-def forward_pre_hooks(module: torch.nn.Module) -> dict[int, Any]:
-    """The module's own table of hooks. torch has no public way to list them."""
-    return module._forward_pre_hooks
+#: A module's own table of hooks. torch has no public way to list them.
+forward_pre_hooks = operator.attrgetter("_forward_pre_hooks")
+#: Its own buffers by name. The dict stays the same when a buffer is replaced.
+own_buffers = operator.attrgetter("_buffers")
 
 
 def has_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> bool:
@@ -125,7 +126,10 @@ def opted_out_of_autocast(ctx: Any) -> bool:
 # The dispatcher
 
 #: Ten times as fast as asking about one device.
-any_autocast_enabled = _find("_C._is_any_autocast_enabled") or (lambda: False)
+quick_autocast = _find("_C._is_any_autocast_enabled")
+any_autocast_enabled = quick_autocast or (
+    lambda: torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+)
 #: A key above autocast's that torch reserves for a library outside it, torchdistx.
 SPARE_KEY = "DeferredInit"
 #: Makes all of this thread's ops visit a dispatch key, or stops that.
@@ -189,6 +193,43 @@ def fall_through(op: Any, key: Any, keyset: Any, args: Any, kwargs: Any) -> Any:
         return op.decompose(*args, **kwargs)  # its parts must still meet the key
     with without_key(key):
         return op(*args, **kwargs)
+
+
+# Modes and the compiler
+
+
+def function_modes() -> list[Any]:
+    """This thread's stack of torch function modes, from the bottom."""
+    return list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
+
+
+def set_function_mode(mode: Any, present: bool) -> None:
+    """Put a mode under the script's own, whose blocks may end while it stays, or take it out."""
+    modes = function_modes()
+    if (mode in modes) == present:
+        return
+    wanted = [other for other in modes if other is not mode]
+    if present:
+        # From torch 2.5 on, the mode of `set_default_device` insists on being the lowest.
+        is_default_device = bool(wanted) and hasattr(wanted[0], "old_device")
+        wanted.insert(is_default_device and torch.__version__ >= "2.5", mode)
+    try:
+        _set_function_modes(wanted)
+    except BaseException:  # a KeyboardInterrupt must not cost the script its own modes
+        _set_function_modes(wanted)
+        raise
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def compile_only_callees(function: Any) -> None:
+    """Have torch.compile begin at what this function calls, as it does for torch's own code."""
+    sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
 
 
 # Optimizers

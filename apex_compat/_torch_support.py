@@ -111,6 +111,7 @@ def wrappers() -> object:
         and private.has_state_dict_hook(module, hook)
         and "seen" in module.state_dict()
         and callable(getattr(module, private.REPLICATE))
+        and private.own_buffers(module) == {}
         and not private.in_backward()
     )
 
@@ -177,6 +178,22 @@ def replay() -> object:
     )
 
 
+@_feature("the repair of ops")
+def watching() -> object:
+    mode = torch.overrides.TorchFunctionMode()
+    private.set_function_mode(mode, True)
+    found = private.function_modes()
+    private.set_function_mode(mode, False)
+    return found == [mode] and not private.function_modes()
+
+
+@_feature("the protection of single modules")
+def protected_modules() -> object:
+    if "torch._dynamo.eval_frame" in sys.modules:  # not worth importing for
+        private.compile_only_callees(lambda: None)
+    return listed_hooks.works and not private.in_backward()
+
+
 @_feature("the op table")
 def op_table() -> object:
     aten, ones = torch.ops.aten, _ones(1)
@@ -221,7 +238,7 @@ def layout_guards() -> object:
 @_feature("the faster look at autocast")
 def quick_autocast() -> object:
     with torch.autocast("cpu", torch.bfloat16):
-        return private.any_autocast_enabled()
+        return private.quick_autocast()
 
 
 @_feature("the faster look at CUDA's stream")

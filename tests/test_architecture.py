@@ -1,6 +1,7 @@
 """The direction of imports, the use of torch's private names, and what importing may do."""
 
 import ast
+import graphlib
 import importlib.util
 import os
 import re
@@ -25,7 +26,7 @@ LAYERS = [
     {"migrate"},
     {PUBLIC},
     {"_forward", "_update"},
-    {"_kernels"},
+    {"_scope", "_kernels"},
     {"_torch_support"},
     {"_catalog", "_patches", "_policy", "_threads", "_torch_private"},
 ]
@@ -57,6 +58,40 @@ def test_imports_run_one_way():
                 if target != source and RANK[target] <= RANK[source]:
                     upward.append(f"{path.relative_to(ROOT)} imports {name}")
     assert upward == []
+
+
+def circle_in(imports):
+    """``imports`` has each module's imported names. Returns one circle of modules, or None."""
+
+    def module_of(name):
+        return name if name in imports or not name else module_of(name.rpartition(".")[0])
+
+    graph = {
+        module: {module_of(name) for name in names} - {module, ""}
+        for module, names in imports.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+
+
+def test_no_modules_import_each_other_even_late_or_for_types():
+    names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in SOURCES)
+    imports = {
+        name.removesuffix(".__init__"): [
+            n for n in imports_of(path) if not n.endswith("__version__")
+        ]
+        for name, path in zip(names, SOURCES, strict=True)
+    }
+    assert circle_in(imports) is None
+    imports["apex_compat._scope.sites"].append("apex_compat._scope.state.Scope")
+    assert "apex_compat._scope.state" in circle_in(imports)
+
+
+def test_the_update_side_knows_no_scope():
+    updates = [path for path in SOURCES if path.parent.name == "_update"]
+    assert updates and not [n for path in updates for n in imports_of(path) if "._scope" in n]
 
 
 #: Python's own, and the torch internals that start with no underscore.
@@ -118,7 +153,7 @@ assert apex_compat.amp.initialize and apex_compat.parallel.SyncBatchNorm
 for module in pkgutil.walk_packages(apex_compat.__path__, "apex_compat."):
     importlib.import_module(module.name)
 assert not torch.cuda.is_initialized()
-assert torch.nn.Module.__call__ is call and not apex_compat._patches._undo
+assert torch.nn.Module.__call__ is call and not apex_compat._patches.MODELS
 """
 
 

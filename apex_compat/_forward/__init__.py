@@ -1,1 +1,1 @@
-"""Which dtype each op runs in: wrappers, replay, the op policy and repair."""
+"""Modules: their wrappers, which open scopes and cast at boundaries, and `protect`."""

@@ -1,48 +1,45 @@
 """What is cast on the way into a module and out of it."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from apex_compat._forward import nested
-from apex_compat._forward.state import Region
+from apex_compat._forward.casts import Call, Casts
+from apex_compat._scope import nested
+from apex_compat._scope.state import Region
 from apex_compat._torch_private import own_children, own_parameters
 
-if TYPE_CHECKING:
-    from apex_compat._forward.wrapper import CastForward
 
-
-def opens_region(wrapper: CastForward, region: Region) -> bool:
+def opens_region(casts: Casts, region: Region) -> bool:
     """Whether this call is the one that turns autocast on."""
-    wanted = wrapper.policy.autocast_dtype is not None and not wrapper.keep_fp32
+    wanted = casts.policy.autocast_dtype is not None and not casts.keep_fp32
     return wanted and region.dtype is None and not region.paused
 
 
-def input_cast(wrapper: CastForward) -> nested.Mapper | None:
-    if wrapper.keep_fp32:
+def input_cast(casts: Casts) -> nested.Mapper | None:
+    if casts.keep_fp32:
         return nested.Mapper(nested.widen)
-    if wrapper.root and wrapper.policy.model_dtype is not None:
-        return nested.floats_to(wrapper.policy.model_dtype)
+    if casts.root and casts.policy.model_dtype is not None:
+        return nested.floats_to(casts.policy.model_dtype)
     return None
 
 
-def cast_output(wrapper: CastForward, result: Any, opened_region: bool) -> Any:
+def cast_output(casts: Casts, result: Any, opened_region: bool) -> Any:
     """What leaves autocast leaves it in fp32, so that losses and metrics need no casts."""
-    if wrapper.root and wrapper.policy.output_dtype is not None:
-        return nested.floats_to(wrapper.policy.output_dtype)(result)
+    if casts.root and casts.policy.output_dtype is not None:
+        return nested.floats_to(casts.policy.output_dtype)(result)
     return nested.Mapper(nested.widen)(result) if opened_region else result
 
 
-def device_type(wrapper: CastForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+def device_type(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """An accelerator's if the inputs or the weights are on one."""
     for arg in [*args, *kwargs.values()]:
         if isinstance(arg, torch.Tensor) and not (arg.is_cpu or arg.is_meta):
             return arg.device.type
     # With a GPU at hand, the weights behind a first layer on the CPU may well be there.
-    return _accelerator_of(wrapper.original, search=torch.cuda.is_initialized()) or "cpu"
+    holder = call.casts.holder_of_weights(call.module)
+    return _accelerator_of(holder, search=torch.cuda.is_initialized()) or "cpu"
 
 
 def _accelerator_of(module: nn.Module, search: bool) -> str | None:

@@ -1,164 +1,248 @@
-"""The calls that take more than passing on: outermost, first, and those that need a cast.
+"""A call of a wrapped module's ``forward``.
 
-They run from the outside in: `outermost` or `nested`, then the boundary, watching, and `layer`.
+`forward` is the fast path. The slow ones run from the outside in: `_outermost` or `_nested`, then
+the boundary, watching, and `_layer`.
 """
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from apex_compat import _torch_private
-from apex_compat._forward import boundary, copies, layers, refusals, repair, state, traced
+from apex_compat._forward import boundary, copies, layers, traced
+from apex_compat._forward.casts import Call, Casts, casts_of
 from apex_compat._forward.layers import Layer
-from apex_compat._forward.nested import tensors_in
-from apex_compat._forward.records import process
-from apex_compat._forward.state import ThreadState
+from apex_compat._forward.process import process
 from apex_compat._forward.statistics import StatisticsGuard
-
-if TYPE_CHECKING:
-    from apex_compat._forward.wrapper import CastForward
+from apex_compat._scope import blocks, refusals, repair, state
+from apex_compat._scope.nested import tensors_in
+from apex_compat._scope.sites import Opener
+from apex_compat._scope.state import Scope, local
+from apex_compat._torch_private import any_autocast_enabled
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
+#: On a replica whose original was called under ``disable_casts``, which its thread has not seen.
+PAUSED = "_amp_paused"
+_WRAPPER = Opener.WRAPPER
 _MAX_KINDS_OF_CALL = 16
 _forward_passes = itertools.count(1)
 
 
-def outermost(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs) -> Any:
+def forward(
+    casts: Casts, function: Callable[..., Any], module: nn.Module, args: Args, kwargs: Kwargs
+) -> Any:
+    """Nearly every call stays in this function, so it is written for speed."""
+    if function is not casts.forward:
+        return function(module, *args, **kwargs)
+    if is_dynamo_compiling():
+        return traced.run(Call(casts, module, function), args, kwargs)
+    thread, site = local.state, casts.site
+    caller, region = thread.site, thread.region
+    thread.effects += 1
+    if caller is None or caller.opener is not _WRAPPER:
+        return _outermost(Call(casts, module, function), args, kwargs)
+    if region is not casts.plain_in or module.training not in site.settled:
+        return _nested(Call(casts, module, function), args, kwargs)
+    needs_layer = casts.mismatched
+    if region.dtype is not None:
+        if not any_autocast_enabled():
+            return _nested(Call(casts, module, function), args, kwargs)
+        needs_layer = casts.last_pass == thread.forward_pass
+        if not needs_layer:
+            casts.last_pass, casts.uses = thread.forward_pass, 1
+    try:
+        thread.site = site
+        if needs_layer:
+            return _layer(Call(casts, module, function), args, kwargs)
+        if len(args) == 1 and not kwargs:  # the interpreter runs a plain call far faster
+            return function(module, args[0])
+        return function(module, *args, **kwargs)
+    except refusals.ERRORS as error:
+        if _first_mismatch(casts, module, error, args):
+            return _layer(Call(casts, module, function), args, kwargs)
+        _explain(casts, error)
+        raise
+    finally:
+        thread.site = caller
+
+
+def before_forward_pass(casts: Casts, module: nn.Module) -> None:
+    """Bring the weights up to date, and guard the running statistics."""
+    if casts.policy.half_dtype is None or torch.jit.is_tracing():
+        return
+    if casts.original() is None:  # a shallow copy that has outlived its original
+        for each in module.modules():
+            if (theirs := casts_of(each)) is not None and theirs.original() is None:
+                theirs.belong_to(each)
+    original = casts.original()
+    assert original is not None
+    if process.before_call is not None and casts.policy.master_weights:
+        if casts.weight_ids is None:
+            casts.weight_ids = list(map(id, original.parameters()))
+        process.before_call(casts.weight_ids)
+    copies.before_call(original)
+    if casts.statistics is None:
+        casts.statistics = StatisticsGuard(original)
+    casts.statistics.before_call()
+
+
+def watch_what_follows(casts: Casts) -> None:
+    """At O1, half tensors may have left the model by a hook or an attribute."""
+    if casts.policy.autocast_dtype is not None and not _torch_private.in_backward():
+        blocks.watch_script()
+
+
+def _outermost(call: Call, args: Args, kwargs: Kwargs) -> Any:
     """A call from outside any wrapped module."""
     if torch.compiler.is_compiling():  # torch.export, which runs this code on fake tensors
-        return traced.call(wrapper, args, kwargs)
-    record, training = wrapper.record, wrapper.module.training
+        return traced.run(call, args, kwargs)
+    casts, thread = call.casts, local.state
     thread.forward_pass = next(_forward_passes)
+    if thread.region.watcher is not None:
+        blocks.count_module_call()
     if thread.region.dtype is not None:  # amp.autocast or amp.init may span many steps
         torch.clear_autocast_cache()
-    if not _torch_private.in_backward():
-        record.called_directly = True
-        if wrapper.original is wrapper.module:
-            before_forward_pass(wrapper)
-    elif record.nested_in is not None and not record.called_directly:
+    if casts.policy.half_dtype is None:  # it only casts at its boundary, and opens no scope
+        return _at_boundary(call, None, args, kwargs)
+    if casts.nested_in and not casts.called_directly and _torch_private.in_backward():
         # Recomputed from somewhere that replay does not see, such as a tensor hook.
-        with state.entered(record.nested_in):
-            return _at_boundary(wrapper, thread, training, args, kwargs)
+        return casts.nested_in.run(_at_boundary, call, call.module.training, args, kwargs)
+    probing = process.probe is not None and process.probe.finding is None
+    scope = blocks.scope_at(casts.site).but(half=True, native=False, replay=None, probing=probing)
+    replica = vars(call.module).get(PAUSED)
+    result = (scope.paused() if replica else scope).run(
+        _begin_pass, call, replica is not None, args, kwargs
+    )
+    if replica is None:
+        watch_what_follows(casts)
+    return result
+
+
+def _begin_pass(call: Call, is_replica: bool, args: Args, kwargs: Kwargs) -> Any:
+    casts, thread, training = call.casts, local.state, call.module.training
+    if not _torch_private.in_backward():
+        casts.called_directly = True
+        if not is_replica:
+            before_forward_pass(casts, call.module)
+    # Assigning is enough, since the scope that this runs in restores the region.
+    thread.region = thread.region.but(device_type=boundary.device_type(call, args, kwargs))
     # Other arguments, such as labels, may well take another branch.
     kind: Hashable = (training, *map(type, args), *kwargs, *map(type, kwargs.values()))
-    if len(record.settled) >= _MAX_KINDS_OF_CALL:
+    if len(casts.site.settled) >= _MAX_KINDS_OF_CALL:
         kind = training
-    half = thread.region.half or wrapper.policy.half_dtype is not None
-    with state.amended(device_type=boundary.device_type(wrapper, args, kwargs), half=half):
-        return _at_boundary(wrapper, thread, kind, args, kwargs)
+    return _at_boundary(call, kind, args, kwargs)
 
 
-def nested(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs) -> Any:
+def _nested(call: Call, args: Args, kwargs: Kwargs) -> Any:
     """A call from another module, of a kind that has not been seen to be plain."""
-    record, region, now = wrapper.record, thread.region, state.CastState.current()
-    special = wrapper.root or wrapper.keep_fp32 or wrapper.layer is Layer.RECURRENT
-    special |= region.watched and wrapper.layer is not None  # or else repair would come first
-    wrapper.plain_in = None if special or boundary.opens_region(wrapper, region) else region
-    in_island = region.dtype is not None and not region.paused and not now.autocast.enabled
+    casts, region = call.casts, local.state.region
+    if casts.policy.half_dtype is None:
+        return _at_boundary(call, None, args, kwargs)
+    scope, now = Scope(casts.site, region), state.Autocast.current(region.device_type)
+    special = casts.root or casts.keep_fp32 or casts.layer is Layer.RECURRENT or region.probing
+    special |= region.watcher is not None and casts.layer is not None  # or repair would come first
+    casts.plain_in = None if special or boundary.opens_region(casts, region) else region
+    in_island = region.dtype is not None and not region.paused and not now.enabled
     if not _torch_private.in_backward():
-        record.nested_in = now._replace(region=region.but(watched=False))
-        record.called_in_island |= in_island
-    elif in_island and region.dtype is not None and not record.called_in_island:
-        # The island is the recomputing library's. revlib, for one, turns CUDA's autocast off.
-        with state.entered(state.casting(region.device_type, region.dtype)):
-            return _at_boundary(wrapper, thread, wrapper.module.training, args, kwargs)
-    return _at_boundary(wrapper, thread, wrapper.module.training, args, kwargs)
+        casts.nested_in = Scope(casts.site, region.but(watcher=None), now)
+        casts.called_in_island |= in_island
+    elif in_island and region.dtype is not None and not casts.called_in_island:
+        # Autocast was on in forward, so the recomputing library has turned it off, as revlib does.
+        scope = scope.casting(region.dtype)
+    return scope.run(_at_boundary, call, call.module.training, args, kwargs)
 
 
-def layer(wrapper: CastForward, thread: ThreadState, args: Args, kwargs: Kwargs) -> Any:
-    """Run the module's own ``forward``, on inputs that fit its weights."""
-    module, record, region = wrapper.original, wrapper.record, thread.region
-    if wrapper.layer is Layer.RECURRENT:
-        args, kwargs = layers.recurrent_arguments(module, args, kwargs)
-    if wrapper.layer is not None and region.dtype is not None:
-        record.uses = record.uses + 1 if record.last_pass == thread.forward_pass else 1
-        record.last_pass = thread.forward_pass
-        if record.uses >= layers.SHARE_FROM_USE:
-            return layers.call_sharing_weights(module, record, wrapper.run, args, kwargs)
-    elif wrapper.layer is Layer.PLAIN and (half := wrapper.policy.half_dtype) is not None:
-        wrapper.mismatched |= layers.mismatch(module, args)
-        if not region.paused and layers.needs_autocast(module, args):
-            with state.entered(state.casting(region.device_type, half)):
-                return wrapper.run(*args, **kwargs)
-        args = layers.matched_operands(module, args)
-    return wrapper.run(*args, **kwargs)
-
-
-def first_mismatch(wrapper: CastForward, error: Exception, args: Args) -> bool:
-    """Whether one of torch's layers, whose inputs have fitted so far, needs a cast."""
-    if wrapper.layer is not Layer.PLAIN or wrapper.mismatched or not refusals.is_refusal(error):
-        return False
-    return layers.is_built_in(wrapper.original) and layers.mismatch(wrapper.original, args)
-
-
-def explain(wrapper: CastForward, error: Exception) -> None:
-    """Say why a refusal that is leaving this module was not repaired."""
-    if wrapper.policy.half_dtype is None or not refusals.is_refusal(error):
-        return
-    record = wrapper.record
-    if refusals.repair_mode() == "off":
-        reason = "APEX_COMPAT_REPAIR=0 has turned repair off."
-    elif state.local.state.region.watched or not record.settled:
-        reason = "It could not be run again in fp32."
-    else:
-        reason = (
-            "Only a module's first calls are watched for that, and they did not reach this op. "
-            "APEX_COMPAT_REPAIR=always watches them all."
-        )
-        record.watch_from_now_on()
-    refusals.explain(error, record, reason)
-
-
-def before_forward_pass(wrapper: CastForward) -> None:
-    """Bring the weights up to date, and guard the running statistics."""
-    if wrapper.policy.half_dtype is None or torch.jit.is_tracing():
-        return
-    if process.before_call is not None and wrapper.policy.master_weights:
-        if wrapper.weight_ids is None:
-            wrapper.weight_ids = list(map(id, wrapper.module.parameters()))
-        process.before_call(wrapper.weight_ids)
-    copies.before_call(wrapper.module)
-    if wrapper.statistics is None:
-        wrapper.statistics = StatisticsGuard(wrapper.module)
-    wrapper.statistics.before_call()
-
-
-def _at_boundary(
-    wrapper: CastForward, thread: ThreadState, kind: Hashable, args: Args, kwargs: Kwargs
-) -> Any:
-    inputs = boundary.input_cast(wrapper)
+def _at_boundary(call: Call, kind: Hashable, args: Args, kwargs: Kwargs) -> Any:
+    casts, scope = call.casts, state.here()
+    inputs = boundary.input_cast(casts)
     if inputs is not None:
         args, kwargs = inputs.arguments(args, kwargs)
-    opens, half = boundary.opens_region(wrapper, thread.region), wrapper.policy.autocast_dtype
-    if wrapper.keep_fp32:
-        with state.island():
-            result = _watched_at_first(wrapper, thread, kind, args, kwargs)
+    opens, half = boundary.opens_region(casts, scope.region), casts.policy.autocast_dtype
+    if casts.keep_fp32:
+        result = scope.island().run(_watched_at_first, call, kind, args, kwargs)
     elif opens and half is not None:
-        with state.entered(state.casting(thread.region.device_type, half)):
-            result = _watched_at_first(wrapper, thread, kind, args, kwargs)
+        result = scope.casting(half).run(_watched_at_first, call, kind, args, kwargs)
     else:
-        result = _watched_at_first(wrapper, thread, kind, args, kwargs)
+        result = _watched_at_first(call, kind, args, kwargs)
+    if scope.region.probing and process.probe is not None:
+        process.probe.look(call.module, casts.site, (args, kwargs), result)
     if inputs is not None:
         inputs.write_back()
-    return boundary.cast_output(wrapper, result, opens)
+    return boundary.cast_output(casts, result, opens)
 
 
-def _watched_at_first(
-    wrapper: CastForward, thread: ThreadState, kind: Hashable, args: Args, kwargs: Kwargs
-) -> Any:
-    record = wrapper.record
-    if kind in record.settled or wrapper.policy.half_dtype is None:
-        return layer(wrapper, thread, args, kwargs)
-    with repair.watching():
-        result = layer(wrapper, thread, args, kwargs)
-    if not record.output_dtypes or not record.needs_watch:
-        record.output_dtypes.update(t.dtype for t in tensors_in(result) if t.is_floating_point())
-    if not (record.needs_watch or torch.jit.is_tracing() or refusals.repair_mode() == "always"):
-        record.settled.add(kind)
+def _watched_at_first(call: Call, kind: Hashable, args: Args, kwargs: Kwargs) -> Any:
+    site = call.casts.site
+    if kind in site.settled or call.casts.policy.half_dtype is None:
+        return _explained(call, args, kwargs)
+    result = repair.watched(state.here()).run(_explained, call, args, kwargs)
+    if not site.output_dtypes or not site.needs_watch:
+        site.output_dtypes.update(t.dtype for t in tensors_in(result) if t.is_floating_point())
+    repair.settle(site, kind)
     return result
+
+
+def _explained(call: Call, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        return _layer(call, args, kwargs)
+    except refusals.ERRORS as error:
+        _explain(call.casts, error)
+        raise
+
+
+def _layer(call: Call, args: Args, kwargs: Kwargs) -> Any:
+    """Run the module's own ``forward``, on inputs that fit its weights."""
+    casts, thread = call.casts, local.state
+    if casts.layer is None:
+        return call.run(args, kwargs)
+    module, region = casts.holder_of_weights(call.module), thread.region
+    if casts.layer is Layer.RECURRENT:
+        args, kwargs = layers.recurrent_arguments(module, args, kwargs)
+    if region.dtype is not None:
+        casts.uses = casts.uses + 1 if casts.last_pass == thread.forward_pass else 1
+        casts.last_pass = thread.forward_pass
+        if casts.uses >= layers.SHARE_FROM_USE:
+            return _sharing_weights(call, module, args, kwargs)
+    elif casts.layer is Layer.PLAIN and (half := casts.policy.half_dtype) is not None:
+        casts.mismatched |= layers.mismatch(module, args)
+        if not region.paused and layers.needs_autocast(module, args):
+            return state.here().casting(half).run(call.run, args, kwargs)
+        args = layers.matched_operands(module, args)
+    return call.run(args, kwargs)
+
+
+def _sharing_weights(call: Call, weights: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    """Run a layer that is being used in a loop, with autocast's weight cache on.
+
+    Without it, a decoder of 500 steps would keep 500 half copies of its weights for backward.
+    """
+    if not torch.is_grad_enabled() or torch.is_autocast_cache_enabled():
+        return call.run(args, kwargs)
+    casts, version = call.casts, sum(map(_torch_private.version, weights.parameters(recurse=False)))
+    if casts.uses > layers.SHARE_FROM_USE and version != casts.weights_version:
+        torch.clear_autocast_cache()
+    casts.weights_version = version
+    args, kwargs = layers.hidden_from_the_cache((args, kwargs))
+    try:
+        torch.set_autocast_cache_enabled(True)
+        return call.run(args, kwargs)
+    finally:
+        torch.set_autocast_cache_enabled(False)
+
+
+def _first_mismatch(casts: Casts, module: nn.Module, error: Exception, args: Args) -> bool:
+    """Whether one of torch's layers, whose inputs have fitted so far, needs a cast."""
+    if casts.layer is not Layer.PLAIN or casts.mismatched or not refusals.is_refusal(error):
+        return False
+    return layers.is_built_in(module) and layers.mismatch(casts.holder_of_weights(module), args)
+
+
+def _explain(casts: Casts, error: Exception) -> None:
+    if casts.policy.half_dtype is not None:
+        refusals.explain(error, casts.site)

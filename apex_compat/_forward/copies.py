@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from apex_compat import _patches
+from apex_compat._patches import MODELS
 from apex_compat._policy import HALF_DTYPES
 from apex_compat._torch_private import version
 
@@ -65,7 +65,7 @@ _watched: "weakref.WeakKeyDictionary[nn.Module, _Watch]" = weakref.WeakKeyDictio
 def watch(model: nn.Module) -> None:
     _watched[model] = _Watch()
     # An edit through .data that rounds away leaves no trace, except for the walk that led to it.
-    _patches.replace(nn.Module, "named_parameters", _named_parameters)
+    MODELS.replace(nn.Module, "named_parameters", lambda _: _named_parameters)
 
 
 def before_call(model: nn.Module) -> None:

@@ -5,18 +5,14 @@ Only calls that torch would refuse are changed, so what ran under apex keeps its
 
 import enum
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from apex_compat import _torch_private
-from apex_compat._forward.nested import Mapper
-from apex_compat._forward.records import Record
 from apex_compat._policy import HALF_DTYPES
-
-Forward = Callable[..., Any]
+from apex_compat._scope.nested import Mapper
 
 #: From this use on within one forward pass, a layer's uses share one half copy of its weights.
 SHARE_FROM_USE = 4
@@ -90,28 +86,9 @@ def recurrent_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[s
     return (*cast(args[:2]), *args[2:]), named
 
 
-def call_sharing_weights(
-    module: nn.Module, record: Record, forward: Forward, args: tuple[Any, ...], kwargs: Any
-) -> Any:
-    """Run a layer that is being used in a loop, with autocast's weight cache on.
-
-    Without it, a decoder of 500 steps would keep 500 half copies of its weights for backward.
-    """
-    if not torch.is_grad_enabled() or torch.is_autocast_cache_enabled():
-        return forward(*args, **kwargs)
-    version = sum(map(_torch_private.version, module.parameters(recurse=False)))
-    if record.uses > SHARE_FROM_USE and version != record.weights_version:
-        torch.clear_autocast_cache()
-    record.weights_version = version
-    # The cache takes any leaf for a weight, also an input that the loop goes on to edit.
-    args, kwargs = Mapper(lambda t: t.view_as(t) if t.is_leaf and t.requires_grad else t)(
-        (args, kwargs)
-    )
-    torch.set_autocast_cache_enabled(True)
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        torch.set_autocast_cache_enabled(False)
+def hidden_from_the_cache(value: Any) -> Any:
+    """Autocast's cache takes any leaf for a weight, also an input that a loop goes on to edit."""
+    return Mapper(lambda t: t.view_as(t) if t.is_leaf and t.requires_grad else t)(value)
 
 
 def _to(value: Any, dtype: torch.dtype | None) -> Any:

@@ -6,19 +6,16 @@ import torch
 from torch import nn
 
 from apex_compat import _patches, _torch_private
-from apex_compat._forward import layers, weights
+from apex_compat._forward import layers, weights, wrapper
+from apex_compat._forward.casts import Casts, casts_of, initialized
 from apex_compat._forward.discovery import Found, modules_of
-from apex_compat._forward.records import process
-from apex_compat._forward.wrapper import CastForward
+from apex_compat._forward.process import process
+from apex_compat._patches import HANDLE, MODELS
 from apex_compat._policy import HALF_DTYPES, Policy
+from apex_compat._scope import blocks
+from apex_compat._scope.sites import Opener, Site
 
 _KEEP_FP32 = "_amp_keep_fp32"
-
-
-def wrapper_of(module: nn.Module) -> CastForward | None:
-    """Found through the replication method, since a library may since have wrapped ``forward``."""
-    wrapper = getattr(vars(module).get(_torch_private.REPLICATE), "__self__", None)
-    return wrapper if isinstance(wrapper, CastForward) else None
 
 
 def was_cast(module: nn.Module) -> bool:
@@ -38,35 +35,40 @@ def prepare(model: nn.Module, policy: Policy, roots: Sequence[nn.Module] = ()) -
         tied_to_island = not kept.isdisjoint(map(id, module.parameters(recurse=False)))
         if not (hidden or tied_to_island or id(module) in islands):
             _cast(module, policy)
-    records = []
-    for item in found:
-        wrapper = _wrap(item, policy, root=any(item.module is m for m in (model, *roots)))
-        if wrapper is not None:
-            if id(item.module) in islands:
-                wrapper.make_island()
-            records.append(wrapper.record)
-    process.models.append(records)
-    if not _patches.applied(_adopt_child):
-        hook = nn.modules.module.register_module_module_registration_hook(_adopt_child)
-        _patches.remember(_adopt_child, hook.remove)
+    made = [
+        _wrap(
+            item, policy, any(item.module is m for m in (model, *roots)), id(item.module) in islands
+        )
+        for item in found
+    ]
+    process.models.append([casts.site for casts in made if casts is not None])
+    register = nn.modules.module.register_module_module_registration_hook
+    MODELS.add("a hook for modules that are added later", lambda: register(_adopt_child).remove)
 
 
 def _adopt_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """A module added after ``initialize``, such as a new head, is treated as a hidden one."""
     if torch.compiler.is_dynamo_compiling() or child is None:
         return
-    wrapper = wrapper_of(parent)
-    if wrapper is not None and wrapper.module is parent and wrapper_of(child) is None:
-        for path, module in child.named_modules(prefix=f"{wrapper.record.name}.{name}"):
-            added = _wrap(Found(path, module, hidden=True), wrapper.policy, root=False)
-            if added is not None and (wrapper.keep_fp32 or _is_marked(module)):
-                added.make_island()
+    casts = casts_of(parent)
+    if casts is not None and casts.original() is parent and casts_of(child) is None:
+        for path, module in child.named_modules(prefix=f"{casts.site.name}.{name}"):
+            island = casts.keep_fp32 or _is_marked(module)
+            _wrap(Found(path, module, hidden=True), casts.policy, root=False, island=island)
 
 
 def unwrap(model: nn.Module) -> None:
     for _, module, _ in modules_of(model):
-        if (wrapper := wrapper_of(module)) is not None:
-            wrapper.detach()
+        if casts_of(module) is not None:
+            wrapper.detach(module)
+
+
+def undo_patches_if_unused() -> None:
+    """Call after `unwrap`."""
+    if not process.modules and not HANDLE:
+        process.half_dtype = None
+        blocks.leave_script()
+        _patches.undo(MODELS)
 
 
 def cast_back(modules: Iterable[nn.Module]) -> None:
@@ -81,14 +83,15 @@ def keep_fp32(target: nn.Module | type[nn.Module]) -> list[nn.Module]:
     """Mark an island, and return the modules in it that are wrapped or cast already."""
     if isinstance(target, type):
         process.fp32_classes.add(target)
-        islands = [w.module for w in process.wrappers if isinstance(w.module, target)]
+        islands = [module for module, _ in initialized() if isinstance(module, target)]
     else:
         vars(target)[_KEEP_FP32] = True
         islands = [target]
     modules = [module for island in islands for module in island.modules()]
     for module in modules:
-        if (wrapper := wrapper_of(module)) is not None:
-            wrapper.make_island()
+        if (casts := casts_of(module)) is not None:
+            casts.keep_fp32, casts.plain_in = True, None
+            wrapper.attach(module, casts)
     return modules
 
 
@@ -105,16 +108,16 @@ def _cast(module: nn.Module, policy: Policy) -> None:
         weights.show_as_fp32(module, True)
 
 
-def _wrap(found: Found, policy: Policy, root: bool) -> CastForward | None:
+def _wrap(found: Found, policy: Policy, root: bool, island: bool) -> Casts | None:
     name, module, hidden = found
-    earlier = wrapper_of(module)
-    if earlier is not None:
+    if casts_of(module) is not None:
         if hidden:
             return None  # it belongs to another model
-        earlier.detach()
+        wrapper.detach(module)
     if not root and (policy.half_dtype is None or isinstance(module, torch.jit.ScriptModule)):
         return None
     layer = layers.classify(module, hidden) if policy.half_dtype is not None else None
-    wrapper = CastForward(module, policy, name, root=root, layer=layer)
-    wrapper.attach()
-    return wrapper
+    casts = Casts(policy, Site(name, type(module).__name__, Opener.WRAPPER), root, layer)
+    casts.keep_fp32 = island
+    wrapper.attach(module, casts)
+    return casts

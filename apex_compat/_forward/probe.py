@@ -3,30 +3,24 @@
 import math
 from typing import Any
 
+import torch
 from torch import nn
 
 from apex_compat import _torch_private
-from apex_compat._forward.models import wrapper_of
-from apex_compat._forward.nested import tensors_in
+from apex_compat._scope.nested import tensors_in
+from apex_compat._scope.sites import Site
 
 
 class NonFiniteProbe:
-    """Looks at every wrapped module's output until it finds one, or until `stop`."""
+    """The wrappers show it each module's output, until it has a finding."""
 
     def __init__(self) -> None:
         self.has_looked = False
-        self._finding: str | None = None
-        self._hook = nn.modules.module.register_module_forward_hook(self._look)
+        self.finding: str | None = None
 
-    def stop(self) -> str | None:
-        """A sentence about what was found, if anything."""
-        self._hook.remove()
-        return self._finding
-
-    def _look(self, module: nn.Module, inputs: Any, output: Any) -> None:
+    def look(self, module: nn.Module, site: Site, inputs: Any, output: Any) -> None:
         self.has_looked = True
-        wrapper = wrapper_of(module)
-        if wrapper is None or _torch_private.in_backward() or _finite(output):
+        if self.finding is not None or _torch_private.in_backward() or _finite(output):
             return
         if not _finite(inputs):
             cause = "its input was not finite either, so check the data and the code before it"
@@ -34,10 +28,15 @@ class NonFiniteProbe:
             cause = "its weights are not finite"
         else:
             cause = "its input was finite, so try amp.keep_fp32() on it"
-        self._finding = f"The first output that was not finite came from {wrapper.record}: {cause}."
-        self._hook.remove()
+        self.finding = f"The first output that was not finite came from {site}: {cause}."
 
 
 def _finite(value: Any) -> bool:
-    dense = (t for t in tensors_in(value) if t.is_floating_point() and not t.is_sparse)
-    return all(bool((tensor < math.inf).all()) for tensor in dense)  # masks use -inf on purpose
+    """A tensor that cannot be read, as under vmap or in a graph capture, counts as finite."""
+    dense = [t for t in tensors_in(value) if t.is_floating_point() and not t.is_sparse]
+    if any(tensor.is_cuda for tensor in dense) and torch.cuda.is_current_stream_capturing():
+        return True
+    try:
+        return all(bool((tensor < math.inf).all()) for tensor in dense)  # masks use -inf on purpose
+    except RuntimeError:
+        return True

@@ -1,51 +1,78 @@
 """Keeping batch norm's running statistics finite through a batch that overflows."""
 
+import weakref
+from operator import itemgetter
+
 import torch
 from torch import nn
 
 from apex_compat._forward.discovery import modules_of
-from apex_compat._forward.records import process
 from apex_compat._kernels.statistics import keep_finite
+from apex_compat._torch_private import own_buffers, version
 
 _NAMES = ("running_mean", "running_var")
+_statistics = itemgetter(*_NAMES)
+
+#: The guards whose statistics may have changed since their last check.
+_unchecked: "weakref.WeakSet[StatisticsGuard]" = weakref.WeakSet()
 
 
 class StatisticsGuard:
-    """The last finite value of each running statistic below a module."""
+    """The last finite value of each running statistic below a module. A step checks them once."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._norms = [
-            norm
-            for _, norm, _ in modules_of(module)
-            if all(isinstance(getattr(norm, name, None), torch.Tensor) for name in _NAMES)
-        ]
+        norms = [m for _, m, _ in modules_of(module) if set(_NAMES) <= {*own_buffers(m).keys()}]
+        self._norms = list(map(weakref.ref, norms))
+        self._tables = list(map(own_buffers, norms))
+        self._buffers: list[torch.Tensor] = []
         self._backups: list[torch.Tensor] = []
-        self._layout: list[tuple[object, ...]] = []
+        self._identity: list[int] = []
+        self._versions: list[int] = []
 
     def before_call(self) -> None:
         """Undo what the last call spoiled, and note the values that this one starts from."""
         if not self._norms:
             return
-        training = any(norm.training for norm in self._norms)
-        if training or self in process.unchecked_statistics:
+        training = any(getattr(norm(), "training", False) for norm in self._norms)
+        if self in _unchecked or (training and self._was_edited()):
             self.check()
         if training:
-            process.unchecked_statistics.add(self)
+            _unchecked.add(self)
 
     def check(self) -> None:
-        process.unchecked_statistics.discard(self)
-        buffers = (getattr(norm, name) for norm in self._norms for name in _NAMES)
-        # Through .data: a graph that is still to be run backward has saved these buffers.
-        current = [b.data for b in buffers if b is not None and not nn.parameter.is_lazy(b)]
-        layout: list[tuple[object, ...]] = [(t.shape, t.dtype, t.device) for t in current]
-        if layout == self._layout:
-            keep_finite(current, self._backups)
-        else:
+        _unchecked.discard(self)
+        if self._was_replaced():
+            present = [b for b in self._all() if b is not None and not nn.parameter.is_lazy(b)]
             with torch.inference_mode(False):
-                self._backups, self._layout = [t.clone() for t in current], layout
+                self._buffers, self._backups = present, [b.detach().clone() for b in present]
+            self._identity = self._identify()
+        else:
+            keep_finite(self._buffers, self._backups)
+        self._versions = self._read_versions()
+
+    def _was_edited(self) -> bool:
+        """As by ``load_state_dict``. The backups must not bring back what was there before."""
+        return self._was_replaced() or self._read_versions() != self._versions
+
+    def _was_replaced(self) -> bool:
+        return self._identify() != self._identity
+
+    def _identify(self) -> list[int]:
+        buffers = self._all()
+        kinds = map(id, map(type, buffers))  # a lazy buffer changes its class when it gets values
+        return [*map(id, buffers), *kinds, *map(torch.Tensor.data_ptr, self._buffers)]
+
+    def _read_versions(self) -> list[int]:
+        try:
+            return list(map(version, self._buffers))
+        except RuntimeError:  # they were made in inference mode
+            return []
+
+    def _all(self) -> list[torch.Tensor]:
+        return [buffer for pair in map(_statistics, self._tables) for buffer in pair]
 
 
 def check_statistics() -> None:
     """Called when a backward pass, and so any recomputation, has ended."""
-    for guard in list(process.unchecked_statistics) if process.unchecked_statistics else ():
+    for guard in list(_unchecked) if _unchecked else ():
         guard.check()

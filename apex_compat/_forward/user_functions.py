@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 
-from apex_compat import _patches
-from apex_compat._forward import state
-from apex_compat._forward.nested import Mapper, tensors_in
-from apex_compat._forward.records import process
+from apex_compat._forward.process import process
+from apex_compat._patches import MODELS
+from apex_compat._scope import state
+from apex_compat._scope.nested import Mapper, tensors_in
 
 
 class Rule(enum.Enum):
     HALF = "the policy's 16-bit type"
     FLOAT = "fp32"
     PROMOTE = "the widest type among them"
+
+
+#: By the id of its owner and its name: each registered function's owner and rule.
+_registered: dict[tuple[int, str], tuple[Any, Rule]] = {}
 
 
 def caster(rule: Rule) -> Callable[..., Any]:
@@ -45,8 +49,24 @@ def register(owner: Any, name: str, rule: Rule) -> None:
             f"No function named {name} in {getattr(owner, '__name__', owner)}. Pass the module or "
             "class that holds it, and its name as a string."
         )
-    _patches.undo(_patches.key_of(owner, name))
-    _patches.wrap(owner, name, caster(rule))
+    _registered[id(owner), name] = owner, rule
+    patch_registered()
+
+
+def patch_registered() -> None:
+    """``restore`` takes the patches off, and the next ``initialize`` puts them back."""
+    for key, (owner, _) in _registered.items():
+        MODELS.wrap(owner, key[1], functools.partial(_by_rule, key), "each registered function")
+
+
+def forget_registered() -> None:
+    _registered.clear()
+
+
+def _by_rule(key: tuple[int, str], wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    if key not in _registered:
+        return wrapped(*args, **kwargs)
+    return caster(_registered[key][1])(wrapped, instance, args, kwargs)
 
 
 def _is_operand(value: Any) -> bool:

@@ -1,215 +1,245 @@
-"""The ``forward`` that each module of an initialized model gets.
-
-It is a plain object in the module's ``__dict__``: hooks would miss ``model.forward(x)``, and a
-closure or a proxy would break deepcopy and pickle.
-"""
-
-from __future__ import annotations
+"""Wrapping one module, also when it is copied, unpickled or replicated by DataParallel."""
 
 import copy
+import copyreg
 import dataclasses
-import inspect
+import functools
+import sys
+import types
 import weakref
 from typing import Any
 
+import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 
 from apex_compat import _torch_private, _torch_support
-from apex_compat._forward import calls, copies, op_policy, refusals, replay, traced
-from apex_compat._forward.layers import Layer, is_passive
-from apex_compat._forward.records import Record, process
-from apex_compat._forward.state import Region, local, paused
-from apex_compat._forward.statistics import StatisticsGuard
+from apex_compat._forward import calls, classes, copies, layers
+from apex_compat._forward.casts import CASTS, Casts, casts_of
+from apex_compat._forward.layers import Layer
+from apex_compat._forward.process import process
+from apex_compat._patches import MODELS
 from apex_compat._policy import HALF_DTYPES, Policy
-from apex_compat._torch_private import any_autocast_enabled
+from apex_compat._scope import op_table, patching, refusals
+from apex_compat._scope.sites import Opener, Site
+from apex_compat._scope.state import local
+from apex_compat._torch_private import REPLICATE
 
-PICKLE_VERSION = 1
-_ATTACHED = ("forward", _torch_private.REPLICATE, "__prepare_scriptable__")
+PICKLE_VERSION = 2
+_ON_THE_INSTANCE = ("forward", REPLICATE, "__prepare_scriptable__")
 #: What libraries read from ``model.forward`` to learn which arguments it takes.
 _INTROSPECTED = ("__name__", "__qualname__", "__doc__", "__code__", "__defaults__")
 
 
+def attach(module: nn.Module, casts: Casts) -> None:
+    """A passive module's calls stay direct, and so cost nothing, until it becomes an island."""
+    _install(casts.policy)
+    vars(module)[CASTS] = casts
+    casts.belong_to(module)
+    if casts.policy.half_dtype is not None:
+        classes.wrap_methods(type(module))
+    if casts.forward or (layers.is_passive(module) and not (casts.root or casts.keep_fp32)):
+        return
+    # TorchScript and fx keep a module's code outside its class, or in a class that they rewrite.
+    generated = isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule))
+    if "forward" not in vars(module) and not generated:
+        casts.forward = classes.wrap_forward(type(module))
+    if casts.forward is None:
+        dynamic = isinstance(module, torch.fx.GraphModule) and "forward" not in vars(module)
+        CastForward(casts, module, None if dynamic else module.forward).attach()
+
+
+def detach(module: nn.Module) -> None:
+    casts = vars(module).pop(CASTS)
+    process.modules.pop(id(module), None)
+    on_instance = getattr(vars(module).get(REPLICATE), "__self__", None)
+    if isinstance(on_instance, CastForward):
+        on_instance.remove_from(module)
+    if casts.original() is module:  # whoever still holds the casts now only passes calls on
+        casts.policy, casts.layer, casts.keep_fp32 = Policy(), None, False
+
+
+def _install(policy: Policy) -> None:
+    if policy.half_dtype is not None:
+        patching.install()
+        op_table.install(autocast=policy.autocast_dtype is not None)
+        MODELS.replace(sys, "excepthook", refusals.advising)
+    MODELS.replace(nn.Module, REPLICATE, _replicating)
+    MODELS.wrap(nn.DataParallel, "replicate", _before_broadcast)
+
+
+# DataParallel
+
+
+def _before_broadcast(replicate: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """The weights are sent to the other GPUs before any module is asked for its replica."""
+    module = args[0] if args else kwargs["module"]
+    if (casts := casts_of(module)) is not None and casts.policy.master_weights:
+        calls.before_forward_pass(casts, module)
+    return replicate(*args, **kwargs)
+
+
+def _replicating(replicate: Any) -> Any:
+    @functools.wraps(replicate)
+    def replica_of(module: nn.Module) -> nn.Module:
+        return _as_replica(module, replicate(module))
+
+    return replica_of
+
+
+def _as_replica(module: nn.Module, replica: nn.Module) -> Any:
+    """This runs in the caller's thread, and the replica in another."""
+    if (casts := casts_of(module)) is not None and calls.PAUSED not in vars(replica):
+        vars(replica).update({CASTS: casts, calls.PAUSED: local.state.region.paused})
+        if casts.root:
+            calls.before_forward_pass(casts, module)
+            calls.watch_what_follows(casts)
+    return replica
+
+
+# A forward that is not on the class
+
+
 class CastForward:
-    """Runs one module's ``forward`` under a policy.
+    """The ``forward`` of a module whose own is no ordinary method. It goes in the instance's dict.
+
+    Pickles of format 1 have one for every module.
 
     Attributes:
         inner: the ``forward`` to run, if it is not simply the class's.
-        original: the module, or for one of DataParallel's replicas the module that it copies.
-        root: whether the module was handed to ``initialize``, and so casts at its boundary.
-        keep_fp32: whether it is an fp32 island.
-        plain_in: a region in which a call from another module needs nothing at the boundary.
-        mismatched: whether it is a layer that has been given another dtype than its weights'.
-        weight_ids, statistics: the weights and batch norms below it, from its first outermost call.
     """
 
-    def __init__(
-        self, module: nn.Module, policy: Policy, name: str, *, root: bool, layer: Layer | None
-    ) -> None:
-        plain = inspect.isfunction(inspect.getattr_static(module, "forward"))
-        inner = None if plain and "forward" not in vars(module) else module.forward
-        self._start(module, inner, policy, Record(name, type(module).__name__), root, layer, False)
-
-    def _start(
-        self,
-        module: nn.Module,
-        inner: Any,
-        policy: Policy,
-        record: Record,
-        root: bool,
-        layer: Layer | None,
-        keep_fp32: bool,
-    ) -> None:
-        self.module, self.inner, self.policy, self.record = module, inner, policy, record
-        self.root, self.layer, self.keep_fp32 = root, layer, keep_fp32
-        self.original = module
-        self.mismatched = False
-        self.plain_in: Region | None = None
-        self.weight_ids: list[int] | None = None
-        self.statistics: StatisticsGuard | None = None
+    def __init__(self, casts: Casts, module: Any, inner: Any) -> None:
+        self.casts, self.module, self.inner = casts, module, inner
         for name in _INTROSPECTED:
-            if hasattr(forward := inner or type(module).forward, name):
+            if hasattr(forward := inner or module.__class__.forward, name):
                 setattr(self, name, getattr(forward, name))
-        process.wrappers.add(self)
-        if policy.half_dtype is not None:
-            replay.install()
-            op_policy.install(autocast=policy.autocast_dtype is not None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Nearly every call stays in this method, so it is written for speed. See `calls`."""
-        if is_dynamo_compiling():
-            return traced.call(self, args, kwargs)
-        thread, record, module = local.state, self.record, self.module
-        caller, thread.record = thread.record, record
-        thread.effects += 1
-        try:
-            if caller is None or caller.is_block:
-                return calls.outermost(self, thread, args, kwargs)
-            region = thread.region
-            if region is not self.plain_in or module.training not in record.settled:
-                return calls.nested(self, thread, args, kwargs)
-            if region.dtype is not None:
-                if not any_autocast_enabled():
-                    return calls.nested(self, thread, args, kwargs)
-                if record.last_pass == thread.forward_pass:
-                    return calls.layer(self, thread, args, kwargs)
-                record.last_pass, record.uses = thread.forward_pass, 1
-            elif self.mismatched:
-                return calls.layer(self, thread, args, kwargs)
-            if self.inner is not None:
-                return self.inner(*args, **kwargs)
-            if len(args) == 1 and not kwargs:  # the interpreter runs a plain call far faster
-                return type(module).forward(module, args[0])
-            return type(module).forward(module, *args, **kwargs)
-        except refusals.ERRORS as error:
-            if calls.first_mismatch(self, error, args):
-                return calls.layer(self, thread, args, kwargs)
-            calls.explain(self, error)
-            raise
-        finally:
-            thread.record = caller
-
-    def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The module's own ``forward``."""
-        if self.inner is None:
-            return type(self.module).forward(self.module, *args, **kwargs)
-        return self.inner(*args, **kwargs)
+        return calls.forward(self.casts, _run_inner, self.module, (self, *args), kwargs)
 
     @property
     def __wrapped__(self) -> Any:
-        return self.inner or type(self.module).forward.__get__(self.module)
+        return self.inner or types.MethodType(self.module.__class__.forward, self.module)
 
     def attach(self) -> None:
-        """A passive module's calls stay direct, and so cost nothing, until it becomes an island."""
-        methods = dict(zip(_ATTACHED, (self, self.replicate, self.plain_copy), strict=True))
-        if is_passive(self.module) and not (self.root or self.keep_fp32):
-            del methods["forward"]
-        vars(self.module).update(methods)
+        self.casts.forward = _run_inner
+        methods = (self, self.replicate, self.plain_copy)
+        vars(self.module).update(zip(_ON_THE_INSTANCE, methods, strict=True))
 
-    def detach(self) -> None:
-        process.wrappers.discard(self)
-        on_top = vars(self.module).get("forward", self)
-        self._remove_from(self.module)
-        if on_top is not self:  # someone has wrapped us, so we stay and only pass calls on
-            vars(self.module)["forward"] = on_top
-        self.policy, self.layer, self.keep_fp32 = Policy(), None, False
-
-    def make_island(self) -> None:
-        self.keep_fp32, self.plain_in = True, None
-        vars(self.module).setdefault("forward", self)
-
-    def _remove_from(self, module: nn.Module) -> None:
-        for name in _ATTACHED:
+    def remove_from(self, module: nn.Module) -> None:
+        """If a library has since wrapped ``forward``, that stays."""
+        on_top = vars(module).get("forward", self)
+        for name in _ON_THE_INSTANCE:
             vars(module).pop(name, None)
-        if self.inner is not None:
-            vars(module)["forward"] = self.inner
+        if on_top is not self or self.inner is not None:
+            vars(module)["forward"] = self.inner if on_top is self else on_top
 
     def replicate(self) -> nn.Module:
-        """DataParallel's copy of the module, with a wrapper that runs the copy."""
-        replica = getattr(type(self.module), _torch_private.REPLICATE)(self.module)
-        if self.root:
-            calls.before_forward_pass(self)
-        _ReplicaForward(self, replica).attach()
-        return replica
+        replica = _as_replica(self.module, getattr(type(self.module), REPLICATE)(self.module))
+        # Held weakly: a cycle would keep a copy of the model on each GPU alive.
+        proxy, inner = weakref.proxy(replica), self.inner
+        if getattr(inner, "__self__", None) is self.module:
+            inner = types.MethodType(inner.__func__, proxy)
+        elif isinstance(replica, torch.jit.ScriptModule):
+            inner = lambda *args, **kwargs: proxy.__getattr__("forward")(*args, **kwargs)  # noqa: E731
+        CastForward(self.casts, proxy, inner).attach()
+        return replica  # type: ignore[no-any-return]
 
     def plain_copy(self) -> nn.Module:
         """For TorchScript: the module without its wrapper, on the same weights."""
         plain = copy.copy(self.module)
-        self._remove_from(plain)
+        self.remove_from(plain)
         _torch_private.unshare_children(plain)
         own = getattr(plain, "__prepare_scriptable__", None)
-        return plain if own is None else own()
+        return plain if own is None else own()  # type: ignore[no-any-return]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            "version": PICKLE_VERSION,
-            "module": self.module,
-            "inner": self.inner,
-            "policy": dataclasses.asdict(self.policy),
-            "name": self.record.name,
-            "kind": self.record.kind,
-            "root": self.root,
-            "layer": self.layer and self.layer.name,
-            "keep_fp32": self.keep_fp32,
-        }
+        held = {"casts": self.casts, "module": self.module, "inner": self.inner}
+        return {"version": PICKLE_VERSION, **held}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        if saved["version"] > PICKLE_VERSION:
-            raise RuntimeError(
-                f"This model was pickled in format {saved['version']} by a newer apex_compat. "
-                "Upgrade apex_compat to load it."
-            )
-        _torch_support.require_amp()
-        self._start(
-            saved["module"],
-            saved["inner"],
-            Policy(**saved["policy"]),
-            Record(saved["name"], saved["kind"]),
-            saved["root"],
-            Layer[saved["layer"]] if saved["layer"] else None,
-            saved["keep_fp32"],
+        _check_version(saved)
+        if saved["version"] == 1:
+            self.__init__(_new_casts(saved), saved["module"], saved["inner"])  # type: ignore[misc]
+            _once_loaded(self.module, self._upgrade)
+        else:
+            self.__init__(saved["casts"], saved["module"], saved["inner"])  # type: ignore[misc]
+
+    def _upgrade(self) -> None:
+        if vars(self.module).get("forward", self) is self:
+            self.remove_from(self.module)
+        else:  # a library's wrapper calls this one
+            self.casts.forward = _run_inner
+        _adopt(self.module, self.casts)
+
+
+def _run_inner(module: nn.Module, wrapper: CastForward, /, *args: Any, **kwargs: Any) -> Any:
+    return wrapper.__wrapped__(*args, **kwargs)
+
+
+# Pickles and deep copies
+
+
+def _reduce(casts: Casts) -> Any:
+    saved = {
+        "version": PICKLE_VERSION,
+        "module": casts.original(),
+        "policy": dataclasses.asdict(casts.policy),
+        "name": casts.site.name,
+        "kind": casts.site.kind,
+        "root": casts.root,
+        "layer": casts.layer and casts.layer.name,
+        "keep_fp32": casts.keep_fp32,
+        "on_instance": casts.forward is _run_inner,
+    }
+    return load_casts, (saved,)
+
+
+copyreg.pickle(Casts, _reduce)
+
+
+def load_casts(saved: dict[str, Any]) -> Casts:
+    """Pickles of format 2 name this function."""
+    _check_version(saved)
+    casts = _new_casts(saved)
+    casts.forward = _run_inner if saved["on_instance"] else None
+    if (module := saved["module"]) is not None:
+        _once_loaded(module, lambda: _adopt(module, casts))
+    return casts
+
+
+def _check_version(saved: dict[str, Any]) -> None:
+    if saved["version"] > PICKLE_VERSION:
+        raise RuntimeError(
+            f"This model was pickled in format {saved['version']} by a newer apex_compat. "
+            "Upgrade apex_compat to load it."
         )
-        if self.root and self.policy.model_dtype in HALF_DTYPES:
-            copies.watch(self.module)
+    _torch_support.require_amp()
 
 
-class _ReplicaForward(CastForward):
-    """It holds its replica weakly: a cycle would keep a copy of the model on each GPU alive."""
+def _new_casts(saved: dict[str, Any]) -> Casts:
+    site = Site(saved["name"], saved["kind"], Opener.WRAPPER)
+    layer = Layer[saved["layer"]] if saved["layer"] else None
+    casts = Casts(Policy(**saved["policy"]), site, saved["root"], layer)
+    casts.keep_fp32 = saved["keep_fp32"]
+    return casts
 
-    def __init__(self, wrapper: CastForward, replica: nn.Module) -> None:
-        vars(self).update(vars(wrapper))
-        self._replica = weakref.ref(replica)
-        self._paused = local.state.region.paused
-        if getattr(wrapper.inner, "__self__", None) is wrapper.module:
-            function, this = wrapper.inner.__func__, self._replica
-            self.inner = lambda *args, **kwargs: function(this(), *args, **kwargs)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not (self._paused and local.state.outside):
-            return super().__call__(*args, **kwargs)
-        with paused():  # the replica runs in a thread that has not seen ``disable_casts``
-            return super().__call__(*args, **kwargs)
+def _adopt(module: nn.Module, casts: Casts) -> None:
+    attach(module, casts)
+    if casts.root and casts.policy.model_dtype in HALF_DTYPES:
+        copies.watch(module)
 
-    @property
-    def module(self) -> Any:  # type: ignore[override]
-        return self._replica()
+
+def _once_loaded(module: nn.Module, action: Any) -> None:
+    """A module gets its attributes only after they have all been built, by ``__setstate__``."""
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        action()
+
+    if vars(module):
+        action()
+    else:
+        vars(module)["__setstate__"] = set_state

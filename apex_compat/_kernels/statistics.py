@@ -15,7 +15,10 @@ FAMILY = Family("statistics")
 
 
 def keep_finite(values: Sequence[Tensor], backups: Sequence[Tensor]) -> None:
-    """Back up each finite element, and put the backup in the place of each other one."""
+    """Back up each finite element, and put the backup in the place of each other one.
+
+    No version counter moves, since a graph that is still to be run backward has saved the values.
+    """
     KEEP_FINITE.apply(values, backups)
 
 
@@ -25,5 +28,5 @@ def _keep_finite(r: Any, value: Tensor, backup: Tensor) -> dict[str, Tensor]:
 
 
 KEEP_FINITE = ListKernel(
-    FAMILY, "keep_finite", Rule(struct("KeepFinite"), "=value =backup", _keep_finite)
+    FAMILY, "keep_finite", Rule(struct("KeepFinite"), "=value! =backup!", _keep_finite)
 )

@@ -12,6 +12,7 @@ def install(
     trust_checkpoints: bool = False,
     bf16: bool = False,
     report: bool | str | os.PathLike[str] = False,
+    protect: bool = True,
 ) -> AbstractContextManager[object]:
     """Make ``import apex`` give this package, here and in child processes.
 
@@ -23,11 +24,12 @@ def install(
         trust_checkpoints: Let ``torch.load`` unpickle anything, and so run code from the file.
         bf16: Train in bfloat16: O1 becomes O4, and O2 becomes O5.
         report: Print ``amp.report()`` at exit. Given a path, also save it there as HTML.
+        protect: Give the script's own ``torch.autocast`` replay and repair.
     """
     # Imported late, so that code which has been migrated does not pay for the machinery.
     from apex_compat._legacy import session
 
-    return session.start(session.Options.checked(restore, trust_checkpoints, bf16, report))
+    return session.start(session.Options.checked(restore, trust_checkpoints, bf16, report, protect))
 
 
 def uninstall() -> None:

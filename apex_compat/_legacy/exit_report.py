@@ -1,5 +1,6 @@
 """``--report``: ``amp.report()`` when the process ends."""
 
+import importlib
 import os
 import sys
 
@@ -25,11 +26,14 @@ def give(destination: bool | str, notices: Notices, is_first_process: bool) -> N
 
     Launchers and data workers have nothing to report, and of several ranks only the first does.
     """
-    amp = sys.modules.get("apex_compat.amp")
-    report = amp.report() if amp else None
-    if not report or not (report.opt_level or report.steps):
+    sites = sys.modules.get("apex_compat._scope.sites")
+    used = "apex_compat.amp" in sys.modules or (sites and sites.log.repairs)
+    report = importlib.import_module("apex_compat.amp").report() if used else None
+    if not report or not (report.opt_level or report.steps or report.repairs):
         if is_first_process:
-            notices.say("report", "no report, because amp was never enabled")
+            notices.say(
+                "report", "no report, because amp was never enabled and nothing was repaired"
+            )
     elif os.environ.get("RANK", "0") == "0" and notices.claim("report"):
         print(report, file=sys.stderr)
         if isinstance(destination, str):

@@ -8,10 +8,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from apex_compat._patches import Patches
+
 __all__ = ["Hooks", "SearchPath", "WrappedLoader", "find_after"]
 
 SearchPath = Sequence[str] | None
-_MISSING = object()
 
 
 class Hooks(contextlib.ExitStack):
@@ -19,12 +20,12 @@ class Hooks(contextlib.ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
+        self.patches = Patches()
         self._waiting: dict[str, list[Callable[[ModuleType], object]]] = {}
 
     def patch(self, owner: object, name: str, value: object) -> None:
-        original = vars(owner).get(name, _MISSING)
-        setattr(owner, name, value)
-        self.callback(_unpatch, owner, name, original)
+        self.callback(self.patches.undo)
+        self.patches.replace(owner, name, lambda _: value)
 
     def set_environment(self, name: str, value: str) -> None:
         original = os.environ.get(name)
@@ -72,13 +73,6 @@ class Hooks(contextlib.ExitStack):
 def _discard(items: list[Any], item: object) -> None:
     if item in items:
         items.remove(item)
-
-
-def _unpatch(owner: object, name: str, original: object) -> None:
-    if original is not _MISSING:
-        setattr(owner, name, original)
-    elif name in vars(owner):
-        delattr(owner, name)
 
 
 class WrappedLoader:

@@ -24,6 +24,7 @@ class Options(NamedTuple):
     trust_checkpoints: bool = False
     bf16: bool = False
     report: bool | str = False
+    protect: bool = True
 
     @classmethod
     def checked(
@@ -32,14 +33,15 @@ class Options(NamedTuple):
         trust_checkpoints: bool,
         bf16: bool,
         report: bool | str | os.PathLike[str],
+        protect: bool = True,
     ) -> "Options":
         flags = {"restore": restore, "trust_checkpoints": trust_checkpoints, "bf16": bf16}
-        for name, value in flags.items():
+        for name, value in (flags | {"protect": protect}).items():
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         if not isinstance(report, bool):
             report = exit_report.checked_path(report)
-        return cls(restore, trust_checkpoints, bf16, report)
+        return cls(restore, trust_checkpoints, bf16, report, protect)
 
     def joined_with(self, other: "Options") -> "Options":
         """Each option that either one has moved from its default."""
@@ -48,6 +50,7 @@ class Options(NamedTuple):
             self.trust_checkpoints or other.trust_checkpoints,
             self.bf16 or other.bf16,
             other.report or self.report,
+            self.protect and other.protect,
         )
 
 
@@ -83,6 +86,8 @@ class Session:
             for restoration in (user_source, removed_names, local_rank):
                 restoration.install(hooks, notices)
         hooks.when_imported("torch", self._guard_checkpoints)
+        if options.protect:
+            hooks.when_imported("torch", self._protect)
         extensions.install(hooks, notices)
         alias.install(hooks, notices)
 
@@ -90,6 +95,11 @@ class Session:
         from apex_compat._legacy import checkpoints
 
         checkpoints.install(self.hooks, self.options.trust_checkpoints)
+
+    def _protect(self, torch: object) -> None:
+        from apex_compat._forward.protection import Protection
+
+        self.hooks.enter_context(Protection())
 
     def _at_exit(self) -> None:
         try:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from apex_compat import _patches
+from apex_compat._patches import MODELS, Undo
 
-_HOOK = "data-parallel wrappers"
 #: Each with the ids of its parameters. These are listed at its first pass, when it has them all.
 _wrappers: "weakref.WeakKeyDictionary[nn.Module, set[int]]" = weakref.WeakKeyDictionary()
 _unlisted: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
@@ -41,15 +40,17 @@ def distributed() -> bool:
 
 def watch_for_wrappers() -> None:
     """Note the wrappers that exist, and each later one as it takes in its module."""
-    if _patches.applied(_HOOK):
-        return
+    MODELS.add("a hook for data-parallel wrappers", _watch)
+
+
+def _watch() -> Undo:
     handle = nn.modules.module.register_module_module_registration_hook(_on_registration)
-    _patches.remember(_HOOK, handle.remove)
     # A module does not know its parent, and a script may hand us only the inner one.
     for found in gc.get_objects() if distributed() else ():
         if issubclass(type(found), nn.Module) and vars(found):
             for name, child in found.named_children():
                 _on_registration(found, name, child)
+    return handle.remove
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:

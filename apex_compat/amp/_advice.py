@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from apex_compat._forward.casts import initialized
 from apex_compat._forward.probe import NonFiniteProbe
-from apex_compat._forward.records import process
+from apex_compat._forward.process import process
 from apex_compat._kernels.step import BAD_LOSSES_TOLERATED
 from apex_compat._update import gradients
 from apex_compat._update.journal import ScaleHistory
@@ -34,7 +35,6 @@ class Advice:
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
-        self._probe: NonFiniteProbe | None = None
         self._inspected: set[int] = set()
         self._watches: weakref.WeakKeyDictionary[Stepper, ClippingWatch] = (
             weakref.WeakKeyDictionary()
@@ -56,9 +56,11 @@ class Advice:
                     "torch.autograd.detect_anomaly() names the op."
                 )
         elif count == 1:
-            self._probe = self._probe or NonFiniteProbe()
+            process.probe = process.probe or NonFiniteProbe()
         # On a GPU, news of several passes may arrive before the probe has seen a single one.
-        elif self._probe and count > BAD_LOSSES_TOLERATED * (1 if self._probe.has_looked else 2):
+        elif process.probe and count > BAD_LOSSES_TOLERATED * (
+            1 if process.probe.has_looked else 2
+        ):
             finding = self.stop_probe() or (
                 "No module of the model gave a non-finite output, so check the loss function and "
                 "its targets."
@@ -69,8 +71,8 @@ class Advice:
             )
 
     def stop_probe(self) -> str | None:
-        probe, self._probe = self._probe, None
-        return None if probe is None else probe.stop()
+        probe, process.probe = process.probe, None
+        return None if probe is None else probe.finding
 
     def before_pass(
         self, loss_id: int, loss: torch.Tensor, steppers: Sequence[Stepper], loss_scale: Any
@@ -160,7 +162,7 @@ def _memory(tensor: torch.Tensor) -> int:
 
 def _in_a_model(params: list[torch.Tensor]) -> bool:
     """With ``amp.init`` and in fp32, there may be models that we do not know of."""
-    models = [wrapper.module for wrapper in process.wrappers if wrapper.root]
+    models = [module for module, casts in initialized() if casts.root]
     ids = set(map(id, params))
     return not models or any(id(param) in ids for model in models for param in model.parameters())
 

@@ -12,8 +12,10 @@ import torch
 import torch.distributed as dist
 
 from apex_compat import _kernels, _patches
-from apex_compat._forward.records import Record, process
+from apex_compat._forward import user_functions
+from apex_compat._forward.process import process
 from apex_compat._policy import Policy
+from apex_compat._scope import blocks
 from apex_compat._update.journal import Journal
 from apex_compat._update.states import Scaled
 from apex_compat._update.stepper import Stepper
@@ -61,7 +63,6 @@ class AmpState:
         self.scaling = False
         self.waiting: Scaling | None = None
         self.steppers: weakref.WeakKeyDictionary[Stepper, None] = weakref.WeakKeyDictionary()
-        self.regions: dict[tuple[str, int], Record] = {}
         self.journal = Journal(_print_skip, lambda *news: _amp_state.advice.on_pass(*news))
         self.advice = Advice(self.journal.warn)
 
@@ -106,8 +107,9 @@ class AmpState:
         """Return to the state at import. Models wrapped so far need initializing again."""
         if hasattr(self, "handle"):
             self.handle._deactivate()
-        self.advice.stop_probe()
-        _patches.undo_all()
+        blocks.leave_script()
+        user_functions.forget_registered()
+        _patches.undo(_patches.MODELS)
         process.reset()
         _kernels.reset_usage()
         self.__dict__ = vars(AmpState())

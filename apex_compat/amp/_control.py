@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from apex_compat._forward import models, op_policy, refusals, repair, state
-from apex_compat._forward.records import Record, process
+from apex_compat._forward import models
+from apex_compat._forward.process import process
+from apex_compat._scope import blocks, op_table
+from apex_compat._scope.sites import Site
 from apex_compat.amp import _models, _optimizers
 from apex_compat.amp._amp_state import _amp_state
 
@@ -37,27 +39,22 @@ def autocast() -> Any:
     It does nothing at O0, or when amp is disabled.
     """
     caller = sys._getframe(1)
-    return _autocast(caller.f_code.co_filename, caller.f_lineno)
+    return _autocast(
+        blocks.site_of_line((caller.f_code.co_filename, caller.f_lineno), "amp.autocast block")
+    )
 
 
 @contextlib.contextmanager
-def _autocast(file: str, line: int) -> Iterator[None]:
+def _autocast(site: Site) -> Iterator[None]:
     _amp_state.require_initialized("amp.autocast")
     half = process.half_dtype
     if half is None:
         yield
         return
-    record = _amp_state.regions.get((file, line))
-    if record is None:
-        record = _amp_state.regions[file, line] = Record(
-            f"{file}:{line}", "amp.autocast block", is_block=True
-        )
-    op_policy.install(autocast=True)
-    watch = record.needs_watch or not record.settled or refusals.repair_mode() == "always"
-    inside = state.casting(_models.current_device_type(), half)._replace(record=record)
-    with state.entered(inside), repair.watching() if watch else contextlib.nullcontext():
+    op_table.install(autocast=True)
+    scope = blocks.scope_at(site).but(device_type=_models.current_device_type(), native=False)
+    with blocks.Block(scope.casting(half), None):
         yield
-    record.settled.add(None)
 
 
 def restore(model: Any, optimizer: Any = None) -> Any:
@@ -76,6 +73,5 @@ def restore(model: Any, optimizer: Any = None) -> Any:
     for each in optimizers:
         _optimizers.release(each)
     _amp_state.refresh_optimizers()
-    if not process.wrappers:
-        process.half_dtype = None
+    models.undo_patches_if_unused()
     return model if optimizer is None else (model, optimizer)

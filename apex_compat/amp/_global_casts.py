@@ -8,10 +8,14 @@ import torch
 from torch import nn
 
 from apex_compat import _patches
-from apex_compat._forward import models, op_policy, replay, state
-from apex_compat._forward.nested import Mapper, tensors_in, widen
-from apex_compat._forward.records import process
+from apex_compat._forward import models, user_functions
+from apex_compat._forward.casts import casts_of
+from apex_compat._forward.process import process
+from apex_compat._patches import HANDLE
 from apex_compat._policy import HALF_DTYPES, Policy
+from apex_compat._scope import blocks, op_table, patching, state
+from apex_compat._scope.nested import Mapper, tensors_in, widen
+from apex_compat._scope.sites import Opener
 
 
 class GlobalCasts:
@@ -22,27 +26,33 @@ class GlobalCasts:
         self._policy, self._allow_banned = policy, allow_banned
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._adopted: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        replay.install()
-        op_policy.install(autocast=True)
-        _patches.wrap(nn.Module, "__call__", self._adopt)
-        _patches.wrap(nn.functional, "binary_cross_entropy", self._binary_cross_entropy)
-        self._before = state.CastState.current(device_type)
-        state.casting(device_type, policy.autocast_dtype).apply()
+        patching.install()
+        op_table.install(autocast=True)
+        user_functions.patch_registered()
+        HANDLE.wrap(nn.Module, "__call__", self._adopt)
+        HANDLE.wrap(nn.functional, "binary_cross_entropy", self._binary_cross_entropy)
+        blocks.leave_script()
+        scope = state.here().but(device_type=device_type).casting(policy.autocast_dtype)
+        self._change: state.Change | None = state.Change(scope)
+        self._change.apply()
         process.half_dtype = policy.autocast_dtype
 
     def stop(self) -> None:
-        self._before.apply()
-        process.half_dtype = None
-        _patches.undo(_patches.key_of(nn.Module, "__call__"))
-        _patches.undo(_patches.key_of(nn.functional, "binary_cross_entropy"))
+        if self._change is not None:
+            self._change.undo()
+        self._change = process.half_dtype = None
         for model in self._adopted:
             models.unwrap(model)
+        _patches.undo(HANDLE)
+        models.undo_patches_if_unused()
 
     def _adopt(self, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if state.local.state.record is None and module not in self._seen:
+        site = state.local.state.site
+        outermost = site is None or site.opener is not Opener.WRAPPER
+        if outermost and self._change is not None and module not in self._seen:
             self._seen.add(module)
             wraps_a_model = isinstance(module, nn.DataParallel)
-            if models.wrapper_of(module) is None and not wraps_a_model:
+            if casts_of(module) is None and not wraps_a_model:
                 models.prepare(module, self._policy)
                 self._adopted.add(module)
         return call(*args, **kwargs)
@@ -58,5 +68,4 @@ class GlobalCasts:
                 stacklevel=3,
             )
         args, kwargs = Mapper(widen)((args, kwargs))
-        with state.paused():
-            return run(*args, **kwargs)  # type: ignore[no-any-return]
+        return state.here().paused().run(run, *args, **kwargs)  # type: ignore[no-any-return]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from apex_compat import _torch_private
-from apex_compat._forward import state
 from apex_compat._forward.statistics import check_statistics
+from apex_compat._scope import state
 from apex_compat._update import checkpoint, steps
 from apex_compat._update.guard import obeys_guard
 from apex_compat._update.scale import ScaleSnapshot
@@ -79,11 +79,11 @@ class Methods:
             return steps.step_with_closure(
                 stepper, lambda c: original(*args, closure=c, **kwargs), closure
             )
-        with state.paused():
-            # Hooks must not run in a step that is skipped, and arguments may bring gradients.
-            if fused and not (args or kwargs or _torch_private.has_step_hooks(layer)):
-                return steps.fused_step(stepper, layer, run)
-            return steps.step(stepper, lambda: original(*args, **kwargs))
+        scope = state.here().paused().but(watcher=None)
+        # Hooks must not run in a step that is skipped, and arguments may bring gradients.
+        if fused and not (args or kwargs or _torch_private.has_step_hooks(layer)):
+            return scope.run(steps.fused_step, stepper, layer, run)
+        return scope.run(steps.step, stepper, lambda: original(*args, **kwargs))
 
     def _zero_grad(self, run: Method, *args: Any, **kwargs: Any) -> None:
         if self._stepper.params.use_masters:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from apex_compat._forward import models as forward
-from apex_compat._forward.records import process
+from apex_compat._forward.casts import casts_of, initialized
 from apex_compat._forward.weights import own_tensors
 from apex_compat._policy import HALF_DTYPES, Policy
 from apex_compat._update import masters, replicas
@@ -48,7 +48,7 @@ def check_order(models: list[nn.Module], policy: Policy) -> None:
 def any_wants_a_master(params: list[torch.Tensor]) -> bool:
     """Whether one is a half weight of a model with masters, which may be a copy or unpickled."""
     ids = {id(param) for param in params if param.dtype in HALF_DTYPES}
-    modules = (w.module for w in list(process.wrappers) if ids and w.policy.master_weights)
+    modules = (module for module, casts in initialized() if ids and casts.policy.master_weights)
     return any(id(param) in ids for module in modules for param in module.parameters(recurse=False))
 
 
@@ -73,7 +73,7 @@ def device_of(models: list[nn.Module]) -> torch.device:
 
 def current_device_type() -> str:
     """Where the initialized models are now."""
-    return device_of([wrapper.module for wrapper in process.wrappers if wrapper.root]).type
+    return device_of([module for module, casts in initialized() if casts.root]).type
 
 
 def bare(model: nn.Module) -> nn.Module:
@@ -119,7 +119,7 @@ def make_fp32(modules: Iterable[nn.Module]) -> None:
 
 def _stays(module: nn.Module, policy: Policy) -> bool:
     """Whether an earlier ``initialize`` has cast its weights just as this policy would."""
-    earlier = forward.wrapper_of(module)
+    earlier = casts_of(module)
     return earlier is not None and _weight_rules(earlier.policy) == _weight_rules(policy)
 
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import wrapt
 
-from apex_compat import _patches, _torch_private, _torch_support
+from apex_compat import _torch_private, _torch_support
+from apex_compat._patches import MODELS
 from apex_compat._policy import Policy
 from apex_compat._update import checkpoint, masters, replicas
 from apex_compat._update.guard import GuardedOptimizer
@@ -127,9 +128,8 @@ def release(optimizer: Any) -> None:
 
 def guard_masters() -> None:
     """Patch the two places where torch would mishandle an optimizer that has or needs masters."""
-    if not _patches.applied(_patches.key_of(torch.optim.Optimizer, "load_state_dict")):
-        _patches.wrap(torch.optim.Optimizer, "load_state_dict", _adopt_on_loading)
-        wrapt.register_post_import_hook(_guard_checkpoints, _torch_private.CHECKPOINT_HELPERS)
+    MODELS.wrap(torch.optim.Optimizer, "load_state_dict", _adopt_on_loading)
+    wrapt.register_post_import_hook(_guard_checkpoints, _torch_private.CHECKPOINT_HELPERS)
 
 
 def _adopt_on_loading(run: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
@@ -150,8 +150,8 @@ def _guard_checkpoints(helpers: Any) -> None:
                 )
         return run(*args, **kwargs)
 
-    if _torch_support.checkpoint_helpers.available():
-        _patches.wrap(helpers, _torch_private.CHECKPOINT_ENTRY, refuse_masters)
+    if MODELS and _torch_support.checkpoint_helpers.available():
+        MODELS.wrap(helpers, _torch_private.CHECKPOINT_ENTRY, refuse_masters)
 
 
 def _needs_masters(params: list[torch.Tensor]) -> bool:

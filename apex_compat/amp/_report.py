@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from apex_compat import _kernels
-from apex_compat._forward.records import Repair, process
+from apex_compat._forward.process import process
+from apex_compat._scope.sites import Repair, log
 from apex_compat.amp import _report_page
 from apex_compat.amp._amp_state import _amp_state
 from apex_compat.amp._report_page import Curve, Table
@@ -117,7 +118,7 @@ def report() -> Report:
     """What ran in which dtype, what was repaired, which kernels ran, and how the scale moved."""
     journal = _amp_state.journal
     journal.flush()
-    seen = [record for model in process.models for record in model if record.output_dtypes]
+    seen = [site for model in process.models for site in model if site.output_dtypes]
     losses = {i: history for i, history in sorted(journal.losses.items()) if history.changes}
     return Report(
         opt_level=_amp_state.opt_properties.opt_level if _amp_state.enabled else None,
@@ -127,7 +128,7 @@ def report() -> Report:
             r.name: (r.kind, tuple(sorted(str(d).removeprefix("torch.") for d in r.output_dtypes)))
             for r in seen
         },
-        repairs=tuple(process.repairs.values()),
+        repairs=tuple(log.repairs.values()),
         kernels=tuple(_kernels.usage()),
         scales={i: tuple(history.changes) for i, history in losses.items()},
         passes={i: history.passes for i, history in losses.items()},

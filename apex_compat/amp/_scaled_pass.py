@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from apex_compat._forward.statistics import check_statistics
+from apex_compat._scope import blocks
 from apex_compat._update.backward import ScaledPass
 from apex_compat.amp import _optimizers
 from apex_compat.amp._amp_state import _amp_state
@@ -23,6 +24,7 @@ def scaled_pass(
 ) -> Iterator[torch.Tensor]:
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"loss is a {type(loss).__name__}. Pass the tensor, without .item().")
+    blocks.leave_script()  # it reads thousands of attributes, and a watcher would see each
     steppers = list(dict.fromkeys(map(_optimizers.stepper_of, as_list(optimizers))))
     advice, journal = _amp_state.advice, _amp_state.journal
     advice.before_pass(loss_id, loss, steppers, _amp_state.loss_scale)
@@ -31,7 +33,7 @@ def scaled_pass(
         yield loss
         if _amp_state.policy.half_dtype is not None:
             journal.static_pass(loss_id, 1.0, loss.detach().sum())
-            check_statistics()
+            _after_pass()
         return
     scaled = ScaledPass(loss, loss_id, scaler, steppers, _amp_state.steppers, journal)
     try:
@@ -44,4 +46,10 @@ def scaled_pass(
         scaled.delay()
     else:
         scaled.unscale(move_scale=not delay_overflow_check)
+    _after_pass()
+
+
+def _after_pass() -> None:
     check_statistics()
+    if _amp_state.policy.autocast_dtype is not None:  # hooks may have kept half gradients
+        blocks.watch_script()

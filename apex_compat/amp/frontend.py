@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from apex_compat import _kernels, _torch_support
-from apex_compat._forward import refusals
-from apex_compat._forward.records import process
+from apex_compat._forward import user_functions
+from apex_compat._forward.process import process
+from apex_compat._patches import MODELS
 from apex_compat._policy import Policy
+from apex_compat._scope import refusals
 from apex_compat._update import masters, replicas
 from apex_compat._update.parameters import flat_params
 from apex_compat._update.scale import checked_scale
@@ -115,9 +117,10 @@ def initialize(
     _print_banner(properties, backend, objections)
     process.half_dtype = policy.half_dtype or (process.half_dtype if keep_scalers else None)
     process.before_call = masters.show_master_edits
+    user_functions.patch_registered()
     lists.apply(edits)
     if policy.master_weights:
-        _optimizers.guard_masters()
+        MODELS.once(_optimizers.guard_masters)
     _advise(level, policy, model_list, optimizer_list)
     _models.prepare(model_list, policy)
     for optimizer in optimizer_list:

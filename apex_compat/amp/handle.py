@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from apex_compat._forward import state
+from apex_compat._scope import state
 from apex_compat.amp._amp_state import _amp_state
 from apex_compat.amp._global_casts import GlobalCasts
 from apex_compat.amp._models import as_list
@@ -64,7 +64,7 @@ def scale_loss(
 @contextlib.contextmanager
 def disable_casts() -> Iterator[None]:
     """Turn off autocast and the function casts in this thread. Nothing is cast back to fp32."""
-    with state.paused():
+    with state.Change(state.here().paused()):
         yield
 
 

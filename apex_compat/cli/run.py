@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
         parser.error("name a script, or a module after -m")
     try:
         options = session.Options.checked(
-            not args.no_restore, args.trust_checkpoints, args.bf16, args.report
+            not args.no_restore, args.trust_checkpoints, args.bf16, args.report, not args.no_protect
         )
     except ValueError as error:
         parser.error(str(error))
@@ -77,6 +77,11 @@ def _parser() -> argparse.ArgumentParser:
         "--no-restore",
         action="store_true",
         help="do not bring back removed Python, numpy and torch APIs",
+    )
+    add(
+        "--no-protect",
+        action="store_true",
+        help="do not give the script's own torch.autocast replay and repair",
     )
     add("--local-rank", "--local_rank", help=argparse.SUPPRESS)  # a launcher's, for the script
     return parser

@@ -4,19 +4,16 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from apex_compat._forward.nested import tensors_in
+from apex_compat._scope.nested import tensors_in
 from apex_compat.parallel._backward_end import BackwardEnd
 from apex_compat.parallel._bucket import Formula
 from apex_compat.parallel._reduction import Reduction
 from apex_compat.parallel._schedule import Schedule
-
-if TYPE_CHECKING:
-    from apex_compat.parallel.distributed import DistributedDataParallel
 
 __all__ = ["GradientHooks"]
 
@@ -29,8 +26,8 @@ class GradientHooks:
     removed when the wrapper is dropped.
     """
 
-    def __init__(self, wrapper: "DistributedDataParallel") -> None:
-        self._wrapper = cast("DistributedDataParallel", weakref.proxy(wrapper))
+    def __init__(self, wrapper: torch.nn.Module) -> None:
+        self._wrapper: Any = weakref.proxy(wrapper)
         self._handles: dict[int, tuple[torch.Tensor, RemovableHandle]] = {}
         self._schedule = Schedule([])
         self._end: Callable[[], BackwardEnd | None] = lambda: None

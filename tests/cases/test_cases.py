@@ -14,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import apex_compat
+
 
 def needs_own_process(source):
     """Spawned ranks must be able to import the script, and a switch interval would outlast it."""
@@ -44,7 +46,11 @@ def test_case(path, default_device):
         subprocess.run([sys.executable, path], check=True, timeout=120)
         return
     try:
-        with torch.device(default_device) if default_device else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if default_device:
+                stack.enter_context(torch.device(default_device))
+            if "Run under `apex-compat run`" in source:
+                stack.enter_context(apex_compat.protect())
             runpy.run_path(str(path), run_name="__main__")
     finally:
         if dist.is_initialized():

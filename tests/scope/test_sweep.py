@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from apex_compat._forward import op_policy
+from apex_compat._scope import op_table
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
@@ -12,7 +12,7 @@ PARTS = 4
 
 @pytest.fixture(scope="module")
 def sweep():
-    from tests.forward import sweep  # takes seconds, which collection should not
+    from tests.scope import sweep  # takes seconds, which collection should not
 
     return sweep
 
@@ -39,9 +39,9 @@ def test_no_op_depends_on_the_device_for_its_result(part, sweep):
     ],
 )
 def test_the_sweep_finds_what_the_table_is_there_for(name, fault, sweep, monkeypatch):
-    monkeypatch.setattr(op_policy, "FP32", [])
-    monkeypatch.setattr(op_policy, "RULES", {})
-    monkeypatch.setattr(op_policy, "RULES_WITHOUT_AUTOCAST", {})
+    monkeypatch.setattr(op_table, "FP32", [])
+    monkeypatch.setattr(op_table, "RULES", {})
+    monkeypatch.setattr(op_table, "RULES_WITHOUT_AUTOCAST", {})
     assert any(
         fault in found for found in faults(sweep, [op for op in sweep.op_db if op.name == name])
     )
@@ -51,6 +51,6 @@ def test_the_sweep_finds_fp16_at_a_bf16_level(sweep, monkeypatch):
     def in_fp16(op, x):
         return op(x.to(torch.float16))
 
-    monkeypatch.setattr(op_policy, "RULES", {in_fp16: ["tanh"]})
+    monkeypatch.setattr(op_table, "RULES", {in_fp16: ["tanh"]})
     found = faults(sweep, [op for op in sweep.op_db if op.name == "tanh"])
     assert any("fp16 at a bf16 level" in description for description in found)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from apex_compat import _torch_private
-from apex_compat._forward import state
-from apex_compat._forward.nested import saturated, widen
 from apex_compat._policy import HALF_DTYPES
+from apex_compat._scope import refusals, state
+from apex_compat._scope.nested import saturated, widen
 
 _MAX_MODE = 2
 
@@ -75,8 +75,24 @@ def embedding_bag(op: Any, weight: Tensor, *args: Any) -> Any:
 def in_fp32_under_autocast(op: Any, first: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not _is_autocast(first):
         return op(first, *args, **kwargs)
-    with state.without_autocast(first.device.type):
-        return in_fp32(op, first, *args, **kwargs)
+    without = state.Scope.current(first.device.type).without_autocast()
+    return without.run(in_fp32, op, first, *args, **kwargs)
+
+
+def in_place_within_range(op: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Its out-of-place form gives fp32, but this one has to store fp16. apex refused it."""
+    amps = state.local.state.region.dtype is torch.float16 and _is_autocast(target)
+    if amps and target.dtype is torch.float16 and not _is_capturing(target):
+        with torch.no_grad():
+            wide = in_fp32(op, target, *args, **kwargs)
+            overflows = (wide.isfinite() & wide.half().isinf()).any()
+        if overflows:
+            name = op.name().partition("::")[2].partition(".")[0]
+            raise NotImplementedError(
+                f"The result of {name} does not fit the fp16 tensor that it is written to."
+                f"{refusals.MARK}use {name.rstrip('_')}, which gives fp32."
+            )
+    return op(target, *args, **kwargs)  # type: ignore[no-any-return]
 
 
 def attention(
@@ -97,7 +113,7 @@ def cudnn_recurrent(op: Any, x: Tensor, weights: list[Tensor], stride: int, *res
     # torch has chosen cuDNN for the input's dtype, which tells whether this GPU's can do bf16.
     dtype = torch.float32 if x.dtype is torch.float16 else x.dtype
     x, h, c = each([x, h, c], lambda tensor: tensor.to(dtype))
-    with state.without_autocast("cuda"):
+    with state.Change(state.Scope.current("cuda").without_autocast()):
         if flat is None or flat.dtype is not dtype:
             weights = [weight.to(dtype, copy=True) for weight in weights]
             mode, hidden, projected, layers, batch_first, _, _, bidirectional, *_ = options
@@ -109,3 +125,7 @@ def cudnn_recurrent(op: Any, x: Tensor, weights: list[Tensor], stride: int, *res
 
 def _is_autocast(tensor: Tensor) -> bool:
     return (tensor.is_cuda or tensor.is_cpu) and torch.is_autocast_enabled(tensor.device.type)
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

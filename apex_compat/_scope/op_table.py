@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from apex_compat import _patches, _torch_private, _torch_support
-from apex_compat._forward import op_rules, scope_key, state
-from apex_compat._forward.nested import widen
-from apex_compat._forward.op_rules import each
+from apex_compat import _torch_private, _torch_support
+from apex_compat._patches import SCOPES, Undo
 from apex_compat._policy import HALF_DTYPES
+from apex_compat._scope import op_rules, scope_key, state
+from apex_compat._scope.nested import widen
+from apex_compat._scope.op_rules import each
 
 #: Products, which gain from tensor cores.
 HALF = "addmv addr chain_matmul convolution einsum linalg_multi_dot mv".split()
@@ -24,13 +25,7 @@ FP32 = """
     cumprod cumsum logsumexp std std_mean sum var var_mean
     cosine_similarity dist frobenius_norm linalg_matrix_norm linalg_vector_norm norm nuclear_norm
     pdist renorm
-    gelu log_softmax softmax softplus
-    group_norm layer_norm native_layer_norm rms_norm
-    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d
-    upsample_nearest2d upsample_nearest3d upsample_trilinear3d _upsample_bicubic2d_aa
-    _upsample_bilinear2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d
-    ctc_loss
+    log_softmax softplus ctc_loss
 """.split()
 
 #: Ops that one device cannot do in half, or whose inner products must not be autocast.
@@ -65,6 +60,9 @@ RULES: Rules = {
         "grid_sampler",  # and leaves its coordinates in half
         "linalg_matrix_norm",  # and hands it a half matrix to decompose
     ],
+    op_rules.in_place_within_range: """
+        cosh_ cumprod_ cumsum_ exp_ expm1_ pow_ reciprocal_ rsqrt_ sinh_ tan_
+    """.split(),
     op_rules.cudnn_recurrent: [_torch_private.CUDNN_RNN],
     op_rules.embedding_bag: ["embedding_bag"],
 }
@@ -85,18 +83,21 @@ Cast = Callable[[Sequence[Any], torch.dtype], Sequence[Any]]
 def install(autocast: bool) -> None:
     """Register what a level with autocast needs, or one without. Each part is registered once."""
     if _torch_support.op_table.available():
-        _once("op rules", _register_rules, RULES)
+        SCOPES.add("kernels for the op table's rules", _library(_register_rules, RULES))
         if autocast:
-            _once("op casts", _register_casts)
+            SCOPES.add("autocast kernels for the op table's casts", _library(_register_casts))
         else:
-            _once("op rules without autocast", _register_rules, RULES_WITHOUT_AUTOCAST)
+            rules = _library(_register_rules, RULES_WITHOUT_AUTOCAST)
+            SCOPES.add("kernels for the op table's rules without autocast", rules)
 
 
-def _once(part: str, register: Callable[..., None], *args: Any) -> None:
-    if not _patches.applied(part):
+def _library(register: Callable[..., None], *args: Any) -> Callable[[], Undo]:
+    def apply() -> Undo:
         libraries = [torch.library.Library("aten", "IMPL")]
-        _patches.remember(part, libraries.clear)  # its kernels go when the library does
         register(libraries[0], *args)
+        return libraries.clear  # its kernels go when the library does
+
+    return apply
 
 
 def _register_rules(library: torch.library.Library, rules: Rules) -> None:
@@ -126,9 +127,10 @@ def _kernel(
     op: Any, cast: Cast, device_type: str, key: Any, keyset: Any, *args: Any, **kwargs: Any
 ) -> Any:
     if state.local.state.region.dtype is None:  # the user's own autocast
-        return _torch_private.fall_through(op, key, keyset, args, kwargs)
+        return _torch_private.fall_through(op, key, keyset, args, kwargs)  # your op, unchanged
     with _torch_private.without_key(key):
-        return op(*cast(args, torch.get_autocast_dtype(device_type)), **kwargs)
+        operands = cast(args, torch.get_autocast_dtype(device_type))
+        return op(*operands, **kwargs)  # your op: apex_compat has only cast its operands
 
 
 def _to_half(args: Sequence[Any], half: torch.dtype) -> Sequence[Any]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from apex_compat._forward.nested import floats_to, tensors_in
+from apex_compat._scope.nested import floats_to, tensors_in
 from tests.training import wrap
 
 Pair = collections.namedtuple("Pair", "first second")

@@ -8,16 +8,12 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from apex_compat import amp
-from apex_compat._forward import op_policy
+from apex_compat._scope import op_table
 from tests.training import Runs, batch, wrap
 
 
 def wide(h):
     return h.float()
-
-
-def image(h):
-    return h[None, None]
 
 
 def rows(h):
@@ -37,19 +33,13 @@ OPS = {
     "cumsum": lambda h: h.cumsum(0),
     "cumprod": lambda h: h.cumprod(0),
     "logsumexp": lambda h: h.logsumexp(0),
-    "softmax": lambda h: h.softmax(0),
     "log_softmax": lambda h: F.log_softmax(h, 0),
-    "softmin": lambda h: F.softmin(h, 0),
     "softplus": F.softplus,
     "normalize": F.normalize,
     "dist": lambda h: torch.dist(h, h),
     "pdist": F.pdist,
     "renorm": lambda h: h.renorm(2, 0, 1),
     "cosine_similarity": lambda h: F.cosine_similarity(h, h),
-    "layer_norm": lambda h: F.layer_norm(h, [4]),
-    "group_norm": lambda h: F.group_norm(h, 2),
-    "interpolate": lambda h: F.interpolate(image(h), scale_factor=2),
-    "bilinear upsampling": lambda h: F.interpolate(image(h), scale_factor=2, mode="bilinear"),
     "mse_loss": lambda h: F.mse_loss(h, h),
     "mv": lambda h: torch.mv(wide(h), wide(h).sum(0)),
     "addr": lambda h: torch.addr(wide(h), wide(h).sum(1), wide(h).sum(0)),
@@ -62,7 +52,7 @@ OPS = {
     "tensordot": lambda h: torch.tensordot(h, wide(h)),
     "scatter_add": lambda h: wide(h).scatter_add(0, rows(h), h),
 }
-ONLY_IN_APEX = {"std": torch.std, "var": lambda h: h.var(0), "gelu": F.gelu}
+ONLY_IN_APEX = {"std": torch.std, "var": lambda h: h.var(0)}
 
 
 def dtype_under_cudas_own_rules(op):
@@ -92,11 +82,27 @@ def test_what_only_apex_kept_in_fp32(name, device):
 
 @pytest.mark.skipif(torch.__version__ < "2.9", reason="older releases lack a few of the ops")
 def test_every_name_in_the_table_is_an_op():
-    names = op_policy.HALF + op_policy.FP32 + op_policy.WIDEST
-    for rules in (op_policy.RULES, op_policy.RULES_WITHOUT_AUTOCAST):
+    names = op_table.HALF + op_table.FP32 + op_table.WIDEST
+    for rules in (op_table.RULES, op_table.RULES_WITHOUT_AUTOCAST):
         names += [name for row in rules.values() for name in row]
     gone_in_2_16 = {"cholesky", "qr"}
-    assert {name for name in names if not op_policy._overloads(name)} <= gone_in_2_16
+    assert {name for name in names if not op_table._overloads(name)} <= gone_in_2_16
+
+
+LEFT_TO_AUTOCAST = {
+    "gelu": F.gelu,
+    "softmax": lambda h: h.softmax(0),
+    "layer_norm": lambda h: F.layer_norm(h, [4]),
+    "upsampling": lambda h: F.interpolate(h[None, None], scale_factor=2, mode="bilinear"),
+}
+
+
+@pytest.mark.parametrize("name", LEFT_TO_AUTOCAST)
+def test_an_op_whose_half_result_is_right_is_left_to_autocast(name, device):
+    model = Runs(LEFT_TO_AUTOCAST[name]).to(device)
+    with torch.autocast(device, torch.float16):
+        expected = model(batch(device))
+    assert torch.equal(wrap(model, "O1")(batch(device)), expected.float())
 
 
 def test_fp64_stays_fp64():

@@ -1,6 +1,6 @@
 """Every op of torch's own operator database, inside a model, at each half level, on both devices.
 
-    python -m tests.virtual_gpu -m tests.forward.sweep [op ...]
+    python -m tests.virtual_gpu -m tests.scope.sweep [op ...]
 
 prints each fault and the counts. ``test_sweep.py`` runs the same on fewer samples.
 """
@@ -17,7 +17,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map
 
 from apex_compat import amp
-from apex_compat._forward.records import process
+from apex_compat._scope.sites import log
 
 DEVICES = ("cpu", "cuda")
 LEVELS = {"O1": torch.float16, "O2": torch.float16, "O4": torch.bfloat16, "O5": torch.bfloat16}
@@ -148,8 +148,8 @@ def _backward(results):
 
 def _forget_repairs():
     """amp warns of each repair once."""
-    process.repairs.clear()
-    process.warned.clear()
+    log.repairs.clear()
+    log.warned.clear()
 
 
 def _agree(one, other, half):

@@ -1,0 +1,56 @@
+"""A call of a model's other methods, such as ``generate``. They get repair, and no casts."""
+
+import inspect
+from collections.abc import Callable, Generator
+from typing import Any
+
+import torch
+from torch import nn
+
+from apex_compat._forward import calls
+from apex_compat._forward.casts import Casts
+from apex_compat._scope import blocks, sites
+from apex_compat._scope.blocks import Block
+from apex_compat._scope.sites import Opener, Site
+from apex_compat._scope.state import local
+
+_METHOD = "method"
+
+
+def call(
+    casts: Casts, function: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
+) -> Any:
+    if torch.compiler.is_compiling() or casts.policy.half_dtype is None:
+        return function(module, *args, **kwargs)
+    caller = local.state.site
+    if caller is not None and (caller.opener is Opener.WRAPPER or caller.kind is _METHOD):
+        return function(module, *args, **kwargs)
+    name = function.__name__
+    if name not in casts.methods:
+        casts.methods[name] = Site(f"{casts.site.name}.{name}", _METHOD, Opener.BLOCK)
+    site, effects = casts.methods[name], local.state.effects
+    kind = (sites.callers(), module.training, *map(type, args), *map(type, kwargs.values()))
+    if inspect.isgeneratorfunction(function):
+        return _each_step_in_scope(site, kind, function(module, *args, **kwargs))
+    result = Block(blocks.scope_at(site), kind).run(function, module, *args, **kwargs)
+    if local.state.effects != effects:
+        calls.watch_what_follows(casts)
+    return result
+
+
+def _each_step_in_scope(site: Site, kind: Any, steps: Generator[Any, Any, Any]) -> Any:
+    """The script runs between two steps of a generator, so no scope may span them."""
+    resume: Callable[[Any], Any] = steps.send
+    value, first = None, True
+    while True:
+        try:
+            item = Block(blocks.scope_at(site), (kind, first)).run(resume, value)
+        except StopIteration as stop:
+            return stop.value
+        try:
+            resume, value, first = steps.send, (yield item), False
+        except GeneratorExit:
+            steps.close()
+            raise
+        except BaseException as error:
+            resume, value = steps.throw, error

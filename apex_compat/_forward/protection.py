@@ -1,0 +1,139 @@
+"""``protect``: replay and repair in the user's own autocast, for modules that amp never wrapped.
+
+Nothing is put on such a module, so what the script saves does not depend on this package.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import wrapt
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from apex_compat import _patches, _torch_private, _torch_support
+from apex_compat._forward.casts import casts_of
+from apex_compat._patches import PROTECTION
+from apex_compat._scope import blocks, compiled, native, patching, refusals, repair, replay
+from apex_compat._scope.sites import Opener, Site
+from apex_compat._scope.state import Scope, local
+from apex_compat._torch_private import any_autocast_enabled, forward_pre_hooks
+
+
+@dataclass(slots=True)
+class _Seen:
+    """One module that a scope has called.
+
+    Attributes:
+        autocast: whether autocast was on in those calls, outside backward. It may hold both.
+        plain: the (training, autocast) in which a call needs nothing from us.
+    """
+
+    site: Site
+    forget: object
+    autocast: set[bool] = field(default_factory=set)
+    plain: set[tuple[bool, bool]] = field(default_factory=set)
+
+
+#: By the id of a module's table of hooks, which DataParallel's replicas share with it.
+_seen: dict[int, _Seen] = {}
+_holders: list["Protection"] = []
+
+
+class Protection:
+    """Protection that is in effect, until `undo` or the end of a ``with`` block on this object."""
+
+    def __init__(self) -> None:
+        refusals.repair_mode()
+        native.install(lambda: PROTECTION.once(_install_the_rest))
+        compiled.install()
+        _holders.append(self)
+
+    def undo(self) -> None:
+        """Protection stays on while another call of ``protect``, or ``run``, still asks for it."""
+        if self in _holders:
+            _holders.remove(self)
+        if not _holders:
+            native.leave_all()
+            _seen.clear()
+            _patches.undo(PROTECTION)
+
+    def __enter__(self) -> "Protection":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        return f"<apex_compat protection: {'on' if self in _holders else 'undone'}>"
+
+
+def _install_the_rest() -> None:
+    patching.install()
+    native.follow_grad_mode()
+    if _torch_support.protected_modules.available():
+        PROTECTION.replace(nn.Module, "__call__", _tracking)
+
+
+def _tracking(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (region := local.state.region).native:
+            seen = _seen.get(id(forward_pre_hooks(self)))
+            plain = seen is not None and (self.training, any_autocast_enabled()) in seen.plain
+            if not plain or region.watcher or (region.replay and region.replay.pending):
+                return _tracked(call, self, args, kwargs)
+        return call(self, *args, **kwargs)
+
+    wrapt.register_post_import_hook(
+        lambda _: _torch_private.compile_only_callees(__call__), "torch._dynamo.eval_frame"
+    )
+    return __call__
+
+
+def _tracked(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if (casts := casts_of(module)) is not None and casts.policy.half_dtype is not None:
+        return call(module, *args, **kwargs)
+    thread, seen, on = local.state, _seen_of(module), any_autocast_enabled()
+    thread.effects += 1
+    if thread.region.watcher is not None:
+        blocks.count_module_call()
+    scope, site = Scope(seen.site, thread.region), seen.site
+    if (again := thread.region.replay) is None:
+        seen.autocast.add(on)
+    elif not on and (seen.autocast == {True} or (again.pending and seen.autocast != {False})):
+        scope = replay.resumed(
+            scope
+        )  # also if the recomputing library turned it off, as revlib does
+    elif again.imposed and seen.autocast == {False}:
+        scope = scope.without_autocast()
+    kind = module.training
+    result = (scope if kind in site.settled else repair.watched(scope)).run(
+        _explained, site, call, module, args, kwargs
+    )
+    repair.settle(site, kind)
+    if site.needs_watch or site.fp32_functions:
+        seen.plain.clear()
+    elif again is None and kind in site.settled:
+        seen.plain.add((kind, on))
+    return result
+
+
+def _explained(site: Site, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    try:
+        return call(module, *args, **kwargs)
+    except refusals.ERRORS as error:
+        refusals.explain(error, site)
+        raise
+
+
+def _seen_of(module: nn.Module) -> _Seen:
+    if id(forward_pre_hooks(module)) not in _seen:
+        for name, each in module.named_modules(prefix=type(module).__name__):
+            hooks = forward_pre_hooks(each)
+            if (key := id(hooks)) not in _seen:
+                forget = weakref.ref(hooks, functools.partial(_seen.pop, key))
+                _seen[key] = _Seen(Site(name, type(each).__name__, Opener.MODULE), forget)
+    return _seen[id(forward_pre_hooks(module))]

@@ -1,0 +1,206 @@
+"""Running a custom autograd Function again in fp32 when it refuses its dtypes.
+
+A Function is *tried* when its scope is watched, or its arguments are of a new kind. Only then is
+enough noted to take the call back. At other times it runs directly.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from apex_compat._scope import refusals, repair, state
+from apex_compat._scope.attempts import TENSOR_HOLDERS, Attempt
+from apex_compat._scope.widening import Widened
+from apex_compat._torch_private import DIRTY, TO_SAVE
+
+_KIND, _ATTEMPT, _SAVED = "_amp_kind", "_amp_attempt", "_amp_saved"
+_FORWARD_WAS_FP32 = "_amp_forward_was_fp32"
+_MAX_KINDS = 256
+_FIX = (
+    "Decorate its forward with torch.amp.custom_fwd(cast_inputs=torch.float32) and its backward "
+    "with torch.amp.custom_bwd, or call amp.keep_fp32() on the module."
+)
+
+
+@dataclass(eq=False)
+class Habits:
+    """What has been seen of one Function class.
+
+    Attributes:
+        settled: the (phase, kind of arguments) that were tried and needed no repair.
+        repaired: whether any try has needed one.
+        lowered: whether autocast has run an op of its ``forward`` in half.
+        recomputes: whether its ``backward`` has needed the user's autocast. None until one has run.
+    """
+
+    settled: set[Hashable] = field(default_factory=set)
+    repaired: bool = False
+    lowered: bool = False
+    recomputes: bool | None = None
+
+    def is_plain(self, ctx: Any) -> bool:
+        """Whether this call's ``backward`` needs nothing of the user's autocast, nor a repair."""
+        seen = ("backward", vars(ctx).get(_KIND)) in self.settled
+        return seen and self.recomputes is False and not self.repaired
+
+
+def saved_tensors(ctx: Any, unpack: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """``ctx.saved_tensors``, kept for a retry: a checkpoint lets them be unpacked only once."""
+    attributes = vars(ctx)
+    if _ATTEMPT not in attributes:
+        return unpack(ctx)
+    if _SAVED not in attributes:
+        thread = state.local.state
+        # Whatever unpacking recomputes will not run again, so it is no part of the attempt.
+        effects, attempt, thread.attempt = thread.effects, thread.attempt, None
+        try:
+            attributes[_SAVED] = unpack(ctx)
+        finally:
+            thread.effects, thread.attempt = effects, attempt
+        attributes[_ATTEMPT].was_given(attributes[_SAVED])
+    return attributes[_SAVED]  # type: ignore[no-any-return]
+
+
+def forward(
+    function: type, habits: Habits, ctx: Any, run: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """Call ``run``, the Function's ``forward``, and if need be again with fp32 inputs."""
+    attributes = vars(ctx)
+    kind = attributes[_KIND] = tuple(map(_kind_of, (*args, *kwargs.values())))
+    if _is_settled(habits, ("forward", kind)):
+        return _directly(habits, run, args, kwargs)
+    before = dict(attributes)
+
+    def clear_context() -> None:
+        attributes.clear()
+        attributes.update(before)
+        for name in (TO_SAVE, DIRTY):
+            setattr(ctx, name, ())
+
+    def in_fp32() -> Any:
+        widened = Widened()
+        wide_args, wide_kwargs = widened((args, kwargs))
+        result = state.here().without_autocast().run(run, *wide_args, **wide_kwargs)
+        result = widened.write_back(result, getattr(ctx, DIRTY) or ())
+        # Save the inputs themselves: they take half the memory, and keep double backward whole.
+        for name in (TO_SAVE, DIRTY):
+            if tensors := getattr(ctx, name):
+                setattr(ctx, name, tuple(map(widened.original, tensors)))
+        attributes[_FORWARD_WAS_FP32] = True
+        return result
+
+    trial = _Trial(function, habits, "forward", kind, Attempt((*args, *kwargs.values())))
+    return trial.run(lambda: run(*args, **kwargs), in_fp32, clear_context)
+
+
+def backward(function: type, habits: Habits, ctx: Any, run: Callable[..., Any], grads: Any) -> Any:
+    """Call ``run``, its ``backward``, and if need be again with all its tensors in fp32."""
+    attributes = vars(ctx)
+    kind = attributes.get(_KIND)
+    if _FORWARD_WAS_FP32 not in attributes and _is_settled(habits, ("backward", kind)):
+        return _directly(habits, run, (ctx, *grads), {})
+    kept = {
+        name: value
+        for name, value in attributes.items()
+        if isinstance(value, TENSOR_HOLDERS) and not name.startswith("_amp_")
+    }
+
+    def in_fp32() -> Any:
+        widened = Widened()
+        attributes[_SAVED] = widened(ctx.saved_tensors)
+        attributes.update(widened(kept))
+        try:
+            return state.here().without_autocast().run(run, ctx, *widened(grads))
+        finally:
+            attributes.update(kept)
+
+    attempt = attributes[_ATTEMPT] = Attempt((*grads, *kept.values()))
+    try:
+        if _FORWARD_WAS_FP32 in attributes:
+            return in_fp32()
+        trial = _Trial(function, habits, "backward", kind, attempt)
+        return trial.run(lambda: run(ctx, *grads), in_fp32, lambda: None)
+    finally:
+        attributes.pop(_ATTEMPT, None)
+        attributes.pop(_SAVED, None)
+
+
+def _kind_of(arg: Any) -> Hashable:
+    if isinstance(arg, torch.Tensor):
+        return arg.dtype, arg.is_cpu
+    return arg if isinstance(arg, (bool, str)) else type(arg).__name__
+
+
+def _is_settled(habits: Habits, call: Hashable) -> bool:
+    known = call in habits.settled or len(habits.settled) >= _MAX_KINDS
+    return known and not habits.repaired and state.local.state.region.watcher is None
+
+
+def _directly(habits: Habits, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return run(*args, **kwargs)
+    except refusals.ERRORS as error:
+        habits.repaired |= refusals.is_refusal(error)  # so that the next call is tried
+        raise
+
+
+@dataclass
+class _Trial:
+    function: type
+    habits: Habits
+    phase: str
+    kind: Hashable
+    attempt: Attempt
+
+    def run(
+        self, as_given: Callable[[], Any], in_fp32: Callable[[], Any], clear: Callable[[], None]
+    ) -> Any:
+        site, habits = state.local.state.site, self.habits
+        if site is None or refusals.repair_mode() == "off":
+            habits.lowered = True
+            habits.settled.add((self.phase, self.kind))
+            return as_given()
+        if (self.function, self.phase) in site.fp32_functions:
+            return in_fp32()
+        operation = f"{self.function.__name__}.{self.phase}"
+        try:
+            return self._watched(as_given)
+        except refusals.ERRORS as error:
+            if not (refusals.is_refusal(error) and self.attempt.saw_half()):
+                raise
+            clear()
+            if not self.attempt.take_back(error):
+                reason = (
+                    f"{operation} was not run again in fp32, because it had already edited a "
+                    "tensor in place or called a module."
+                )
+                refusals.explain(error, site, reason)
+                raise
+            try:
+                result = in_fp32()
+            except refusals.ERRORS as second_error:
+                if not refusals.is_refusal(second_error):
+                    raise
+                refusals.rule_out(error)
+                raise error from None
+            habits.repaired = True
+            site.fp32_functions.add((self.function, self.phase))
+            refusals.note_repair(site, operation, error, _FIX)
+            return result
+
+    def _watched(self, as_given: Callable[[], Any]) -> Any:
+        thread, habits = state.local.state, self.habits
+        outer, repairs = thread.attempt, thread.repairs
+        try:
+            thread.attempt = self.attempt
+            result = repair.watched(state.here()).run(as_given)
+        finally:
+            thread.attempt = outer
+            if outer is not None:
+                outer.include(self.attempt)
+        habits.lowered |= self.attempt.lowered and self.phase == "forward"
+        habits.repaired |= thread.repairs != repairs
+        habits.settled.add((self.phase, self.kind))
+        return result

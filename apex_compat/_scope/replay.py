@@ -1,0 +1,197 @@
+"""Carrying the scope of a forward pass into whatever recomputes it during backward.
+
+Recomputation starts from one of two places, and each gets the scope that it was created in: the
+backward of a custom Function, or a saved-tensor hook. The code that follows then sets up its own
+fp32 islands again, exactly as it did in forward.
+
+In amp's scopes all of that code runs under autocast, as it did under apex. In the user's own
+autocast, a hand-written derivative must keep its bits. So there autocast stays off until `resumed`.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.compiler import is_dynamo_compiling
+
+from apex_compat import _torch_private, _torch_support
+from apex_compat._patches import SCOPES
+from apex_compat._scope import functions, state
+from apex_compat._scope.functions import Habits
+from apex_compat._scope.sites import log
+from apex_compat._scope.state import Replay, Scope, local
+from apex_compat._torch_private import UNPACK_HOOK, function_of
+
+_SCOPE, _HABITS = "_amp_scope", "_amp_habits"
+#: Functions that see to their own dtypes, such as torch.compile's.
+_SELF_SUFFICIENT = ("torch.", "apex_compat.")
+#: These restore autocast by themselves, but not the rest of a scope.
+_CHECKPOINTS = "torch.utils.checkpoint"
+
+#: The context classes that we have changed. A script may define a Function in each step.
+_prepared: "weakref.WeakSet[type]" = weakref.WeakSet()
+
+
+def install() -> None:
+    """Outside a scope, these patches only pass calls on."""
+    if _torch_support.replay.available():
+        SCOPES.wrap(saved_tensors_hooks, "__enter__", _enter_hooks)
+        SCOPES.wrap(torch.autograd, _torch_private.run_backward.__name__, _run_backward)
+        SCOPES.replace(_torch_private.FunctionContext, "__init__", lambda _: _init_context)
+
+
+def resumed(scope: Scope) -> Scope:
+    """A scope that is being replayed, with the user's autocast on again."""
+    replay = scope.region.replay
+    assert replay is not None
+    local.state.replays += 1
+    region = scope.region.but(replay=Replay(replay.autocast, pending=False, imposed=True))
+    return Scope(scope.site, region, replay.autocast)
+
+
+def _for_backward(scope: Scope, pending: bool) -> Scope:
+    """The scope in which to run what backward does for code that ran in this one."""
+    assert scope.autocast is not None
+    if scope.region.half or scope.region.dtype is not None:
+        return scope
+    replay = None
+    if scope.region.native and scope.autocast.enabled:
+        # Nothing would clear the weight cache, since no torch.autocast block ends.
+        replay = Replay(scope.autocast._replace(cached=False), pending)
+    return Scope(scope.site, scope.region.but(replay=replay))
+
+
+def _needs_no_scope(region: state.Region) -> bool:
+    """In a healthy step under the user's autocast, code that restores autocast needs no more."""
+    return not (region.half or region.paused or region.dtype or region.watcher)
+
+
+def _enter_hooks(enter: Any, hooks: Any, args: Any, kwargs: Any) -> Any:
+    if is_dynamo_compiling() or (local.state.site is None and local.state.region is state.OUTSIDE):
+        return enter(*args, **kwargs)
+    unpack = getattr(hooks, UNPACK_HOOK)
+    torchs = str(getattr(unpack, "__module__", "")).startswith("torch.")
+    if torch.compiler.is_compiling() or (torchs and _needs_no_scope(local.state.region)):
+        return enter(*args, **kwargs)
+    scope = _for_backward(Scope.current(), pending=not torchs)
+    try:
+        setattr(hooks, UNPACK_HOOK, functools.partial(scope.run, unpack))
+        return enter(*args, **kwargs)
+    finally:
+        setattr(hooks, UNPACK_HOOK, unpack)
+
+
+def _run_backward(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
+    """A backward pass inherits autocast. Ours would round the gradients of fp32 islands."""
+    thread = local.state
+    thread.effects += 1
+    try:
+        if thread.site is None and thread.region is state.OUTSIDE:
+            return run(*args, **kwargs)
+        region = thread.region
+        ours = region.half or region.dtype is not None or (region.replay and region.replay.imposed)
+        autocast = state.Autocast.current(region.device_type).off() if ours else None
+        return Scope(None, state.OUTSIDE, autocast).run(run, *args, **kwargs)
+    finally:
+        log.passes += not _torch_private.in_backward()
+
+
+def _init_context(ctx: Any, *_: Any) -> None:
+    """torch builds a context just before each ``forward``, however ``apply`` was reached."""
+    thread = local.state
+    if thread.site is None and (thread.region is state.OUTSIDE or thread.region.compiled):
+        return
+    if type(ctx) not in _prepared and not _prepare(type(ctx)):
+        return
+    if getattr(type(ctx), _HABITS) is not None:
+        thread.new_context = ctx
+    elif not _needs_no_scope(thread.region):
+        vars(ctx)[_SCOPE] = _for_backward(Scope.current(), pending=False)
+
+
+def _prepare(context_class: Any) -> bool:
+    """Route one Function through us, unless it needs nothing."""
+    function = function_of(context_class)
+    home = function.__module__ or ""
+    if home != _CHECKPOINTS and home.startswith(_SELF_SUFFICIENT):
+        return False
+    SCOPES.add("each custom Function that runs in a scope", lambda: _unprepare_all)
+    _prepared.add(context_class)
+    setattr(context_class, _HABITS, None if home == _CHECKPOINTS else Habits())
+    for name in _torch_private.backward_entries(context_class):
+        setattr(context_class, name, _backward_through(getattr(context_class, name)))
+    if home != _CHECKPOINTS:
+        unpack = context_class.saved_tensors.__get__
+        saved = property(lambda ctx: functions.saved_tensors(ctx, unpack))
+        context_class.saved_tensors = context_class.saved_variables = saved
+        forward = inspect.getattr_static(function, "forward")
+        if not isinstance(forward, _Forward):
+            function.forward = _Forward(forward, inherited="forward" not in vars(function))
+    return True
+
+
+def _unprepare_all() -> None:
+    for context_class in list(_prepared):
+        entries = _torch_private.backward_entries(context_class)
+        for name in {*entries, "saved_tensors", "saved_variables", _HABITS} & {
+            *vars(context_class)
+        }:
+            delattr(context_class, name)
+        function = function_of(context_class)
+        if isinstance(ours := vars(function).get("forward"), _Forward):
+            if ours.inherited:
+                del function.forward
+            else:
+                function.forward = ours.original
+    _prepared.clear()
+
+
+class _Forward(staticmethod):  # type: ignore[type-arg]
+    """A Function's ``forward``.
+
+    ``apply`` fetches it just after making a context, and then gets a version that can be repaired.
+    Any other caller gets the original.
+    """
+
+    def __init__(self, original: Any, inherited: bool) -> None:
+        super().__init__(getattr(original, "__func__", original))
+        self.original, self.inherited = original, inherited
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        original, thread = self.original, local.state
+        run = original.__get__(None, owner) if hasattr(original, "__get__") else original
+        ctx = thread.new_context
+        if ctx is None or function_of(ctx) is not owner:
+            return run
+        thread.new_context = None
+        return functools.partial(_forward, ctx, run)
+
+
+def _forward(ctx: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    habits = getattr(type(ctx), _HABITS)
+    result = functions.forward(function_of(ctx), habits, ctx, run, args, kwargs)
+    if not (_needs_no_scope(local.state.region) and habits.is_plain(ctx)):
+        scope = Scope.current()
+        if _torch_private.opted_out_of_autocast(ctx):
+            scope = scope.without_autocast()
+        vars(ctx)[_SCOPE] = _for_backward(scope, pending=habits.lowered)
+    return result
+
+
+def _backward_through(apply: Callable[..., Any]) -> Callable[..., Any]:
+    def backward(ctx: Any, *grads: Any) -> Any:
+        scope = vars(ctx).get(_SCOPE)
+        if scope is None:
+            return apply(ctx, *grads)
+        if (habits := getattr(type(ctx), _HABITS)) is None:
+            return scope.run(apply, ctx, *grads)
+        replays = local.state.replays
+        result = scope.run(functions.backward, function_of(ctx), habits, ctx, apply, grads)
+        habits.recomputes = habits.recomputes or local.state.replays != replays
+        return result
+
+    return backward

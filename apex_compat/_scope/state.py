@@ -1,0 +1,259 @@
+"""A thread's cast state: reading it, and running code in another one."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from apex_compat import _torch_private
+from apex_compat._scope import scope_key
+from apex_compat._scope.sites import Site
+
+
+class Autocast(NamedTuple):
+    """torch's autocast settings for a region's device, and for CUDA if that is another.
+
+    A model that starts on the CPU may go on to a GPU, so there both count.
+    """
+
+    device_type: str
+    settings: tuple[tuple[str, bool, torch.dtype], ...]
+    cached: bool = False
+
+    @classmethod
+    def current(cls, device_type: str) -> Autocast:
+        settings = [
+            (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+            for device in _with_cuda(device_type)
+        ]
+        return cls(device_type, tuple(settings), torch.is_autocast_cache_enabled())
+
+    @classmethod
+    @functools.cache
+    def on(cls, device_type: str, dtype: torch.dtype) -> Autocast:
+        """With the weight cache off.
+
+        The cache misses edits of a weight, and a copy cached under ``no_grad`` cuts the gradient
+        of later uses.
+        """
+        return cls(device_type, tuple((each, True, dtype) for each in _with_cuda(device_type)))
+
+    @property
+    def enabled(self) -> bool:
+        return self.settings[0][1]
+
+    def off(self) -> Autocast:
+        return self._replace(settings=tuple((d, False, dtype) for d, _, dtype in self.settings))
+
+    def apply(self) -> None:
+        # torch.autocast costs several times as much, and refuses CUDA where there is no GPU.
+        for device, enabled, dtype in self.settings:
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(self.cached)
+
+
+@functools.cache
+def _with_cuda(device_type: str) -> tuple[str, ...]:
+    # Counting asks NVML. `is_available` would start the driver, after which a fork cannot use it.
+    has_gpu = device_type == "cpu" and torch.cuda.device_count() > 0
+    return (device_type, "cuda") if has_gpu else (device_type,)
+
+
+class Replay(NamedTuple):
+    """A backward pass is running code that belongs to the user's own autocast.
+
+    Attributes:
+        autocast: what to turn on for a recomputation.
+        pending: whether turning grad mode on does that. It does not once the code has entered an
+            autocast of its own.
+        imposed: whether it is on because of us.
+    """
+
+    autocast: Autocast
+    pending: bool
+    imposed: bool = False
+
+
+class Region(NamedTuple):
+    """What a scope asks of the code that is running.
+
+    Attributes:
+        device_type: whose autocast state matters here.
+        dtype: what amp turned autocast on in, or None. An fp32 island does not change it.
+        half: inside an initialized model or ``amp.autocast``, where `scope_key` is on.
+        paused: inside ``disable_casts`` or a ``keep_fp32`` module.
+        native: inside the user's own autocast, under ``protect``.
+        replay: set during a native scope's backward pass.
+        watcher: the mode that repairs ops, while they are watched.
+        probing: whether modules look for the first output that is not finite.
+        compiled: inside what ``torch.compile`` returned.
+    """
+
+    device_type: str = "cpu"
+    dtype: torch.dtype | None = None
+    half: bool = False
+    paused: bool = False
+    native: bool = False
+    replay: Replay | None = None
+    watcher: TorchFunctionMode | None = None
+    probing: bool = False
+    compiled: bool = False
+
+    def but(self, **changes: Any) -> Region:
+        """A region that differs in these fields. Equal regions are one object, for speed."""
+        return _changed(self, **changes)
+
+
+OUTSIDE = Region()
+_regions = {OUTSIDE: OUTSIDE}
+
+
+@functools.cache
+def _changed(region: Region, **changes: Any) -> Region:
+    region = region._replace(**changes)
+    return _regions.setdefault(region, region)
+
+
+class ThreadState:
+    """One thread's innermost scope, and what the code in it has done.
+
+    Attributes:
+        effects: counts module calls and backward passes. Code that moved it cannot be retried.
+        repairs, replays: count the ops that were repaired, and the times that we turned on the
+            user's autocast.
+        attempt: the call of a custom Function that is being tried, if any.
+        new_context: a custom Function's context, between its creation and its ``forward``.
+        blocks: the ``with`` statements of torch's that we follow, each with what to do at its end.
+        forward_pass: tells outermost module calls apart.
+    """
+
+    def __init__(self) -> None:
+        self.site: Site | None = None
+        self.region = OUTSIDE
+        self.effects = self.repairs = self.replays = self.forward_pass = 0
+        self.attempt: Any = None
+        self.new_context: Any = None
+        self.blocks: list[tuple[object, Any]] = []
+
+
+class _Local(threading.local):
+    __slots__ = ()  # without this, torch.compile before 2.5 cannot find `state`
+
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+local = _Local()
+
+
+class Scope(NamedTuple):
+    """All that decides an op's dtype, as a value. With no ``autocast``, torch's is left alone."""
+
+    site: Site | None
+    region: Region
+    autocast: Autocast | None = None
+
+    @classmethod
+    def current(cls, device_type: str | None = None) -> Scope:
+        thread = local.state
+        autocast = Autocast.current(device_type or thread.region.device_type)
+        return cls(thread.site, thread.region, autocast)
+
+    def but(self, **changes: Any) -> Scope:
+        """With these fields of the region changed."""
+        return Scope(self.site, self.region.but(**changes), self.autocast)
+
+    def without_autocast(self) -> Scope:
+        autocast = self.autocast or Autocast.current(self.region.device_type)
+        return Scope(self.site, self.region, autocast.off())
+
+    def casting(self, dtype: torch.dtype) -> Scope:
+        """With amp's autocast on."""
+        region = self.region.but(dtype=dtype, paused=False, half=True)
+        return Scope(self.site, region, Autocast.on(region.device_type, dtype))
+
+    def island(self) -> Scope:
+        """With amp's casts and autocast off."""
+        return self.without_autocast().but(paused=True)
+
+    def paused(self) -> Scope:
+        """With amp's casts off. A user's own autocast is left alone."""
+        return self.but(paused=True) if self.region.dtype is None else self.island()
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function in this scope."""
+        change = Change(self)
+        try:
+            try:
+                change.apply()
+                return function(*args, **kwargs)
+            finally:
+                change.undo()
+        except BaseException:
+            change.undo()  # again, since a KeyboardInterrupt may have cut the first short
+            raise
+
+
+def here() -> Scope:
+    """The present scope, without the cost of reading autocast's settings."""
+    thread = local.state
+    return Scope(thread.site, thread.region)
+
+
+class Change:
+    """The move from the present scope to another. Undoing it is safe at any point, and twice."""
+
+    __slots__ = ("_after", "_before", "_had_mode")
+
+    def __init__(self, after: Scope) -> None:
+        self._after = after
+        self._before = Scope.current(after.autocast.device_type) if after.autocast else here()
+        # While the watcher is running an op, torch has taken it off its stack.
+        watcher = self._before.region.watcher
+        self._had_mode = watcher is not None and watcher in _torch_private.function_modes()
+
+    def apply(self) -> None:
+        after, before = self._after, self._before
+        _enter(after)
+        if after.region.half is not before.region.half:
+            scope_key.turn(after.region.half)
+        if (watcher := after.region.watcher) is not before.region.watcher:
+            _torch_private.set_function_mode(watcher or before.region.watcher, watcher is not None)
+
+    def undo(self) -> None:
+        after, before = self._after, self._before
+        watcher = local.state.region.watcher or after.region.watcher or before.region.watcher
+        if watcher is not None:
+            _torch_private.set_function_mode(watcher, self._had_mode)
+        _enter(before)
+        if after.region.half is not before.region.half:
+            scope_key.turn(before.region.half)
+        if after.region.dtype is not None and before.region.dtype is None:
+            torch.clear_autocast_cache()  # the next call may find other weights
+
+    def __enter__(self) -> None:
+        try:
+            self.apply()
+        except BaseException:
+            self.undo()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self.undo()
+        except BaseException:
+            self.undo()
+            raise
+
+
+def _enter(scope: Scope) -> None:
+    thread = local.state
+    thread.site, thread.region = scope.site, scope.region
+    if scope.autocast is not None:
+        scope.autocast.apply()
