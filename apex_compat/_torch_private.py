@@ -3,9 +3,10 @@
 Importing this never fails. `_torch_support` tries each name before anything relies on it.
 """
 
+import functools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -197,6 +198,8 @@ def fall_through(op: Any, key: Any, keyset: Any, args: Any, kwargs: Any) -> Any:
 
 # Modes and the compiler
 
+EVAL_FRAME = "torch._dynamo.eval_frame"
+
 
 def function_modes() -> list[Any]:
     """This thread's stack of torch function modes, from the bottom."""
@@ -227,9 +230,37 @@ def _set_function_modes(modes: list[Any]) -> None:
         torch._C._push_on_torch_function_stack(mode)
 
 
-def compile_only_callees(function: Any) -> None:
-    """Have torch.compile begin at what this function calls, as it does for torch's own code."""
-    sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
+def compile_only_callees(*functions: Any) -> None:
+    """Have torch.compile begin at what these call, as it does for torch's own code."""
+    for function in functions:
+        sys.modules[EVAL_FRAME].skip_code(function.__code__)
+
+
+def as_compiled(function: Any) -> Any:
+    """What torch.compile would trace in the place of this function."""
+    return sys.modules["torch._dynamo.utils"].unwrap_if_wrapper(function)
+
+
+def torchs_module_call() -> Any:
+    return torch.nn.Module._wrapped_call_impl
+
+
+def module_call(call: Any, plain: Container[int], alert: object, other: Any) -> Any:
+    """A ``Module.__call__`` that returns ``other(module, args, kwargs)``, but for plain modules.
+
+    Those have their id in ``plain``, while ``alert`` is false. They go on as torch's own ``call``
+    would, with no frame in between: one more would cost a small model over 1% of its step.
+    """
+    own = call is torchs_module_call()
+
+    @functools.wraps(call)
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if own and id(self) in plain and not alert and self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)
+        return other(self, args, kwargs)
+
+    __call__._torchdynamo_inline = call  # type: ignore[attr-defined]
+    return __call__
 
 
 # Optimizers

@@ -187,11 +187,19 @@ def watching() -> object:
     return found == [mode] and not private.function_modes()
 
 
+@_feature("protect()")
+def protection() -> object:
+    return not private.in_backward()
+
+
 @_feature("the protection of single modules")
 def protected_modules() -> object:
-    if "torch._dynamo.eval_frame" in sys.modules:  # not worth importing for
-        private.compile_only_callees(lambda: None)
-    return listed_hooks.works and not private.in_backward()
+    module = nn.Identity()
+    call = private.module_call(private.torchs_module_call(), {id(module)}, False, None)
+    if private.EVAL_FRAME in sys.modules:  # not worth importing for
+        private.compile_only_callees(call)
+        assert private.as_compiled(call) is private.torchs_module_call()
+    return call(module, True) and listed_hooks.works
 
 
 @_feature("the op table")

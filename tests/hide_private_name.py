@@ -60,7 +60,7 @@ def under_amp(level, fused):
     try:
         amp.initialize(model, optimizer, opt_level=level, loss_scale=128, verbosity=0)
     except RuntimeError:
-        assert weights(model) == before and "forward" not in vars(model)
+        assert weights(model) == before and "_amp_casts" not in vars(model)
         raise
     try:
         for _ in range(3):
@@ -100,11 +100,18 @@ def weight_norm():
     return weights(remove_weight_norm(apply_weight_norm(network(), "0.weight"), "0.weight"))
 
 
+def protected():
+    import apex_compat
+
+    with apex_compat.protect():
+        return [value for row in users_own_autocast()[1] for value in row]
+
+
 USES = {
     "O1": lambda: under_amp("O1", fused=False),
     "O2": lambda: under_amp("O2", fused=False),
     "O2 fused": lambda: under_amp("O2", fused=True),
-    **{use.__name__: use for use in (under_grad_scaler, data_parallel, weight_norm)},
+    **{use.__name__: use for use in (under_grad_scaler, data_parallel, weight_norm, protected)},
 }
 
 if __name__ == "__main__":

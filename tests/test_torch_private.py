@@ -15,8 +15,8 @@ from tests.cli.conftest import _warm_parent, warm_python  # noqa: F401
 #: Internal, although they start with no underscore.
 UNMARKED = """
     BackwardCFunction DeferredInit DispatchKey DispatchKeySet PythonDispatcher PythonTLSSnapshot
-    TensorGuards
-    hooks_dict_ref apply decompose dirty_tensors queue_callback redispatch to_save unpack_hook
+    TensorGuards apply decompose dirty_tensors hooks_dict_ref queue_callback redispatch skip_code
+    to_save unpack_hook unwrap_if_wrapper
 """.split()
 
 

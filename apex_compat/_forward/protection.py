@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from apex_compat import _patches, _torch_private, _torch_support
 from apex_compat._forward.casts import casts_of
 from apex_compat._patches import PROTECTION
-from apex_compat._scope import blocks, compiled, native, patching, refusals, repair, replay
+from apex_compat._scope import blocks, compiled, native, patching, refusals, repair, replay, state
 from apex_compat._scope.sites import Opener, Site
 from apex_compat._scope.state import Scope, local
 from apex_compat._torch_private import any_autocast_enabled, forward_pre_hooks
@@ -39,6 +39,8 @@ class _Seen:
 
 #: By the id of a module's table of hooks, which DataParallel's replicas share with it.
 _seen: dict[int, _Seen] = {}
+#: The ids of the modules that need nothing while autocast is on, with what removes each.
+_plain: dict[int, object] = {}
 _holders: list["Protection"] = []
 
 
@@ -58,6 +60,7 @@ class Protection:
         if not _holders:
             native.leave_all()
             _seen.clear()
+            _plain.clear()
             _patches.undo(PROTECTION)
 
     def __enter__(self) -> "Protection":
@@ -78,30 +81,30 @@ def _install_the_rest() -> None:
 
 
 def _tracking(call: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(call)
-    def __call__(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (region := local.state.region).native:
-            seen = _seen.get(id(forward_pre_hooks(self)))
-            plain = seen is not None and (self.training, any_autocast_enabled()) in seen.plain
-            if not plain or region.watcher or (region.replay and region.replay.pending):
-                return _tracked(call, self, args, kwargs)
-        return call(self, *args, **kwargs)
+    def in_any_scope(module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and local.state.region.native:
+            return _tracked(call, module, args, kwargs)
+        return call(module, *args, **kwargs)
 
+    ours = _torch_private.module_call(call, _plain, state.alert, in_any_scope)
     wrapt.register_post_import_hook(
-        lambda _: _torch_private.compile_only_callees(__call__), "torch._dynamo.eval_frame"
+        lambda _: _torch_private.compile_only_callees(ours, in_any_scope), _torch_private.EVAL_FRAME
     )
-    return __call__
+    return ours  # type: ignore[no-any-return]
 
 
 def _tracked(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     if (casts := casts_of(module)) is not None and casts.policy.half_dtype is not None:
         return call(module, *args, **kwargs)
     thread, seen, on = local.state, _seen_of(module), any_autocast_enabled()
-    thread.effects += 1
+    kind, again = module.training, thread.region.replay
     if thread.region.watcher is not None:
         blocks.count_module_call()
+    elif (kind, on) in seen.plain and not (again and (again.pending or not on)):
+        return call(module, *args, **kwargs)
+    thread.effects += 1
     scope, site = Scope(seen.site, thread.region), seen.site
-    if (again := thread.region.replay) is None:
+    if again is None:
         seen.autocast.add(on)
     elif not on and (seen.autocast == {True} or (again.pending and seen.autocast != {False})):
         scope = replay.resumed(
@@ -109,15 +112,17 @@ def _tracked(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
         )  # also if the recomputing library turned it off, as revlib does
     elif again.imposed and seen.autocast == {False}:
         scope = scope.without_autocast()
-    kind = module.training
     result = (scope if kind in site.settled else repair.watched(scope)).run(
         _explained, site, call, module, args, kwargs
     )
     repair.settle(site, kind)
     if site.needs_watch or site.fp32_functions:
         seen.plain.clear()
+        _plain.pop(id(module), None)
     elif again is None and kind in site.settled:
         seen.plain.add((kind, on))
+        if on:
+            _plain[id(module)] = weakref.ref(module, functools.partial(_plain.pop, id(module)))
     return result
 
 

@@ -40,17 +40,19 @@ class Habits:
     lowered: bool = False
     recomputes: bool | None = None
 
-    def is_plain(self, ctx: Any) -> bool:
-        """Whether this call's ``backward`` needs nothing of the user's autocast, nor a repair."""
-        seen = ("backward", vars(ctx).get(_KIND)) in self.settled
-        return seen and self.recomputes is False and not self.repaired
+    def is_plain(self) -> bool:
+        """Whether it has needed neither a repair nor, in ``backward``, the user's autocast."""
+        seen = self.recomputes is False if torch.is_grad_enabled() else bool(self.settled)
+        return seen and not self.repaired
 
 
-def saved_tensors(ctx: Any, unpack: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]:
+def saved_tensors(unpack: Callable[[Any], tuple[Any, ...]]) -> property:
     """``ctx.saved_tensors``, kept for a retry: a checkpoint lets them be unpacked only once."""
+    return property(lambda ctx: _kept(ctx, unpack) if _ATTEMPT in vars(ctx) else unpack(ctx))
+
+
+def _kept(ctx: Any, unpack: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]:
     attributes = vars(ctx)
-    if _ATTEMPT not in attributes:
-        return unpack(ctx)
     if _SAVED not in attributes:
         thread = state.local.state
         # Whatever unpacking recomputes will not run again, so it is no part of the attempt.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from apex_compat import _torch_private
+from apex_compat import _torch_private, _torch_support
 from apex_compat._patches import PROTECTION
 from apex_compat._scope import blocks, replay, sites, state
 from apex_compat._scope.blocks import Block
@@ -35,11 +35,16 @@ def _autocast_entered(on_first_use: Callable[[], None], autocast: Any) -> Block 
     region = local.state.region
     if region.replay is not None:  # from here on, the code says which precision it wants
         return Change(state.here().but(replay=Replay(region.replay.autocast, pending=False)))
-    if region.native or region.half or region.dtype is not None:
+    if region.native:
+        island = not _torch_private.any_autocast_enabled()
+        return None if island is region.island else Change(state.here().but(island=island))
+    if region.half or region.dtype is not None:
         return None
     if not (PROTECTION and torch.is_autocast_enabled(autocast.device)):
         return None
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_isolated():
+        return None
+    if not _torch_support.protection.available():
         return None
     on_first_use()
     if not _torch_private.in_backward():

@@ -105,12 +105,15 @@ def _init_context(ctx: Any, *_: Any) -> None:
     thread = local.state
     if thread.site is None and (thread.region is state.OUTSIDE or thread.region.compiled):
         return
-    if type(ctx) not in _prepared and not _prepare(type(ctx)):
+    if not hasattr(ctx, _HABITS) and not _prepare(type(ctx)):
         return
-    if getattr(type(ctx), _HABITS) is not None:
-        thread.new_context = ctx
-    elif not _needs_no_scope(thread.region):
+    habits = getattr(ctx, _HABITS)
+    if _needs_no_scope(thread.region) and (habits is None or habits.is_plain()):
+        return
+    if habits is None:
         vars(ctx)[_SCOPE] = _for_backward(Scope.current(), pending=False)
+    else:
+        thread.new_context = ctx
 
 
 def _prepare(context_class: Any) -> bool:
@@ -125,8 +128,7 @@ def _prepare(context_class: Any) -> bool:
     for name in _torch_private.backward_entries(context_class):
         setattr(context_class, name, _backward_through(getattr(context_class, name)))
     if home != _CHECKPOINTS:
-        unpack = context_class.saved_tensors.__get__
-        saved = property(lambda ctx: functions.saved_tensors(ctx, unpack))
+        saved = functions.saved_tensors(context_class.saved_tensors.__get__)
         context_class.saved_tensors = context_class.saved_variables = saved
         forward = inspect.getattr_static(function, "forward")
         if not isinstance(forward, _Forward):
@@ -160,10 +162,10 @@ class _Forward(staticmethod):  # type: ignore[type-arg]
     def __init__(self, original: Any, inherited: bool) -> None:
         super().__init__(getattr(original, "__func__", original))
         self.original, self.inherited = original, inherited
+        self._bind = getattr(original, "__get__", lambda *_: original)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        original, thread = self.original, local.state
-        run = original.__get__(None, owner) if hasattr(original, "__get__") else original
+        run, thread = self._bind(None, owner), local.state
         ctx = thread.new_context
         if ctx is None or function_of(ctx) is not owner:
             return run
@@ -174,11 +176,10 @@ class _Forward(staticmethod):  # type: ignore[type-arg]
 def _forward(ctx: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     habits = getattr(type(ctx), _HABITS)
     result = functions.forward(function_of(ctx), habits, ctx, run, args, kwargs)
-    if not (_needs_no_scope(local.state.region) and habits.is_plain(ctx)):
-        scope = Scope.current()
-        if _torch_private.opted_out_of_autocast(ctx):
-            scope = scope.without_autocast()
-        vars(ctx)[_SCOPE] = _for_backward(scope, pending=habits.lowered)
+    scope = Scope.current()
+    if _torch_private.opted_out_of_autocast(ctx):
+        scope = scope.without_autocast()
+    vars(ctx)[_SCOPE] = _for_backward(scope, pending=habits.lowered)
     return result
 
 

@@ -89,6 +89,7 @@ class Region(NamedTuple):
         half: inside an initialized model or ``amp.autocast``, where `scope_key` is on.
         paused: inside ``disable_casts`` or a ``keep_fp32`` module.
         native: inside the user's own autocast, under ``protect``.
+        island: where the user has turned that autocast off again.
         replay: set during a native scope's backward pass.
         watcher: the mode that repairs ops, while they are watched.
         probing: whether modules look for the first output that is not finite.
@@ -100,6 +101,7 @@ class Region(NamedTuple):
     half: bool = False
     paused: bool = False
     native: bool = False
+    island: bool = False
     replay: Replay | None = None
     watcher: TorchFunctionMode | None = None
     probing: bool = False
@@ -150,6 +152,8 @@ class _Local(threading.local):
 
 
 local = _Local()
+#: The threads that are in a watch, an island or a replay of the user's own autocast.
+alert: set[ThreadState] = set()
 
 
 class Scope(NamedTuple):
@@ -191,7 +195,7 @@ class Scope(NamedTuple):
         change = Change(self)
         try:
             try:
-                change.apply()
+                change._apply()
                 return function(*args, **kwargs)
             finally:
                 change.undo()
@@ -218,7 +222,7 @@ class Change:
         watcher = self._before.region.watcher
         self._had_mode = watcher is not None and watcher in _torch_private.function_modes()
 
-    def apply(self) -> None:
+    def _apply(self) -> None:
         after, before = self._after, self._before
         _enter(after)
         if after.region.half is not before.region.half:
@@ -237,12 +241,14 @@ class Change:
         if after.region.dtype is not None and before.region.dtype is None:
             torch.clear_autocast_cache()  # the next call may find other weights
 
-    def __enter__(self) -> None:
+    def apply(self) -> None:
         try:
-            self.apply()
+            self._apply()
         except BaseException:
             self.undo()
             raise
+
+    __enter__ = apply
 
     def __exit__(self, *error: object) -> None:
         try:
@@ -254,6 +260,10 @@ class Change:
 
 def _enter(scope: Scope) -> None:
     thread = local.state
-    thread.site, thread.region = scope.site, scope.region
+    thread.site, thread.region = scope.site, (region := scope.region)
+    if region.native and (region.watcher or region.island or region.replay):
+        alert.add(thread)
+    elif alert:
+        alert.discard(thread)
     if scope.autocast is not None:
         scope.autocast.apply()

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 EXAMPLES = sorted(script.parent.name for script in ROOT.glob("migrations/*/train.py"))
 RUN = ("-m", "apex_compat", "run")
-DEMO = "char_lm"
+DEMO, NO_APEX = "char_lm", "torch_amp"
 
 
 def losses(result):
@@ -33,7 +33,7 @@ def example(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", [name for name in EXAMPLES if name != NO_APEX])
 def test_run_and_migrate_give_equal_losses(example, warm_python, name):
     folder = example(name)
     unedited = losses(warm_python(*RUN, "train.py", CUDA_VISIBLE_DEVICES=""))
@@ -49,6 +49,17 @@ def test_a_model_that_used_to_crash_learns_as_in_fp32(example, warm_python, name
     mixed = losses(warm_python(*RUN, "train.py"))
     assert mixed[0] == pytest.approx(fp32[0], rel=5e-3)
     assert max(mixed[-1], fp32[-1]) < fp32[0] / 4
+
+
+def test_the_torch_amp_example_needs_protection_and_then_learns_as_in_fp32(example, warm_python):
+    script = example(NO_APEX) / "train.py"
+    assert "Half" in warm_python(*RUN, "--no-protect", "train.py").stderr
+    fp32 = losses(warm_python("train.py", "--fp32"))
+    served = warm_python(*RUN, "--report", "train.py")
+    assert losses(served) == pytest.approx(fp32, abs=2e-3) and fp32[-1] < fp32[0] / 4
+    assert "__setitem__" in served.stderr.partition("Repairs")[2]
+    script.write_text("import apex_compat\napex_compat.protect()\n" + script.read_text())
+    assert losses(warm_python("train.py")) == losses(served)
 
 
 def test_the_distributed_example_runs_on_two_ranks_under_either_launcher(example, warm_python):

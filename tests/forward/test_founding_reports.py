@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:apex_compat", "ignore:.*is depre
 
 
 def extension(function, *tensors, dtype=None):
-    """Calls a function as a compiled extension would: unseen by modes and autocast, on one dtype."""
+    """Calls a function as an extension would: unseen by modes and autocast, on one dtype."""
     for tensor in tensors:
         if tensor.dtype != (dtype or tensors[0].dtype):
             raise RuntimeError("expected scalar type Float but found Half")

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import apex_compat
 from apex_compat import amp
-from apex_compat._scope import state
+from apex_compat._scope import blocks, state
 from tests.scope.test_repair import OPS, REFUSAL, refusing
 from tests.scope.test_replay import Drawn
 from tests.training import Runs, backward, batch, dynamic, mlp, wrap
@@ -119,6 +119,7 @@ def test_looking_for_a_nan_adds_no_hook_and_allows_vmap():
 
 
 def cast_state():
+    blocks.leave_script()  # which is meant to outlast a call
     thread = state.local.state
     modes = torch.overrides._get_current_function_mode_stack()
     keys = str(torch._C._dispatch_tls_local_include_set())

@@ -1,4 +1,4 @@
-"""A model is compiled with fullgraph=True. One batch gives a NaN loss, and the next has another size.
+"""A model is compiled with fullgraph=True. One batch gives a NaN loss, and the next is smaller.
 Right: the bad step is skipped and training goes on."""
 
 import torch
