@@ -248,7 +248,8 @@ def test_data_parallels_threads_are_served_and_settle(protected):
             return Recompute.apply(lambda h: F.linear(h, self.weight), super().forward(x))
 
     torch.manual_seed(0)
-    model = nn.Sequential(Reversible(4, 4), Runs(OPS["lerp"])).cuda()
+    mixes = Runs(lambda h: torch.lerp(h, h.float() * 2, 0.5))
+    model = nn.Sequential(Reversible(4, 4), mixes).cuda()
     expected = steps(model, batch("cuda"), 1, lambda device: half(device, enabled=False))[0][1]
     got = steps(nn.DataParallel(model), batch("cuda"))[-1][1]
     assert_close(got, expected, atol=2e-2, rtol=1e-2)

@@ -40,6 +40,13 @@ LEFT_OUT = {
 KNOWN = {
     # The CPU returns the mean and the deviation in half. Changing that would change O2's bits.
     ("native_layer_norm", "devices disagree"),
+    # On the CPU, its backward refuses an fp32 bias that has no weight beside it.
+    ("native_layer_norm", "crash"),
+    # These follow each device's autocast, and differ only where the result itself overflows fp16,
+    # or for attention's weights, where its scores have lost their last digits.
+    ("nn.functional.avg_pool3d", "devices disagree"),
+    ("nn.functional.layer_norm", "devices disagree"),
+    ("nn.functional.multi_head_attention_forward", "devices disagree"),
     # Its chunked form, new in torch 2.14, is outside autocast. It is repaired, with a warning.
     ("nn.functional.linear_cross_entropy", "fails first on CUDA"),
 }
@@ -122,6 +129,8 @@ class Case(NamedTuple):
         """A verdict, and for a fault what shows it."""
         cpu, cuda = outcomes = [self.run(device, level, mix) for device in DEVICES]
         for device, outcome in zip(DEVICES, outcomes, strict=True):
+            if "does not fit the fp16 tensor" in str(outcome.error):
+                return "in-place overflow refused", ""
             if outcome.error is not None:
                 return "crash", f"{device}: {str(outcome.error).splitlines()[0][:160]}"
             if torch.complex32 in outcome.used:
