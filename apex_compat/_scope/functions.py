@@ -195,11 +195,14 @@ class _Trial:
     def _watched(self, as_given: Callable[[], Any]) -> Any:
         thread, habits = state.local.state, self.habits
         outer, repairs = thread.attempt, thread.repairs
+
+        def attempted() -> Any:
+            thread.attempt = self.attempt  # leaving the scope puts the outer one back
+            return as_given()
+
         try:
-            thread.attempt = self.attempt
-            result = repair.watched(state.here()).run(as_given)
+            result = repair.watched(state.here()).run(attempted)
         finally:
-            thread.attempt = outer
             if outer is not None:
                 outer.include(self.attempt)
         habits.lowered |= self.attempt.lowered and self.phase == "forward"

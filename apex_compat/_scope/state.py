@@ -213,10 +213,10 @@ def here() -> Scope:
 class Change:
     """The move from the present scope to another. Undoing it is safe at any point, and twice."""
 
-    __slots__ = ("_after", "_before", "_had_mode")
+    __slots__ = ("_after", "_attempt", "_before", "_had_mode")
 
     def __init__(self, after: Scope) -> None:
-        self._after = after
+        self._after, self._attempt = after, local.state.attempt
         self._before = Scope.current(after.autocast.device_type) if after.autocast else here()
         # While the watcher is running an op, torch has taken it off its stack.
         watcher = self._before.region.watcher
@@ -236,6 +236,7 @@ class Change:
         if watcher is not None:
             _torch_private.set_function_mode(watcher, self._had_mode)
         _enter(before)
+        local.state.attempt = self._attempt
         if after.region.half is not before.region.half:
             scope_key.turn(before.region.half)
         if after.region.dtype is not None and before.region.dtype is None:
