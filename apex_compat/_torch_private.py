@@ -6,7 +6,7 @@ Importing this never fails. `_torch_support` tries each name before anything rel
 import functools
 import operator
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -245,17 +245,18 @@ def torchs_module_call() -> Any:
     return torch.nn.Module._wrapped_call_impl
 
 
-def module_call(call: Any, plain: Container[int], alert: object, other: Any) -> Any:
+def module_call(call: Any, plain: Mapping[int, Any], alert: object, other: Any) -> Any:
     """A ``Module.__call__`` that returns ``other(module, args, kwargs)``, but for plain modules.
 
-    Those have their id in ``plain``, while ``alert`` is false. They go on as torch's own ``call``
-    would, with no frame in between: one more would cost a small model over 1% of its step.
+    Those have their ``training`` in ``plain[id(module)]``, while ``alert`` is false. They go on as
+    ``call`` would, with no frame in between: one more would cost a small model 1% of its step.
     """
     own = call is torchs_module_call()
 
     @functools.wraps(call)
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if own and id(self) in plain and not alert and self._compiled_call_impl is None:
+        modes = plain.get(id(self))
+        if modes and not alert and self.training in modes and own and not self._compiled_call_impl:
             return self._call_impl(*args, **kwargs)
         return other(self, args, kwargs)
 

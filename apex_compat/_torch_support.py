@@ -195,7 +195,7 @@ def protection() -> object:
 @_feature("the protection of single modules")
 def protected_modules() -> object:
     module = nn.Identity()
-    call = private.module_call(private.torchs_module_call(), {id(module)}, False, None)
+    call = private.module_call(private.torchs_module_call(), {id(module): [True]}, False, None)
     if private.EVAL_FRAME in sys.modules:  # not worth importing for
         private.compile_only_callees(call)
         assert private.as_compiled(call) is private.torchs_module_call()

@@ -146,7 +146,8 @@ def _nested(call: Call, args: Args, kwargs: Kwargs) -> Any:
         return _at_boundary(call, None, args, kwargs)
     scope, now = Scope(casts.site, region), state.Autocast.current(region.device_type)
     special = casts.root or casts.keep_fp32 or casts.layer is Layer.RECURRENT or region.probing
-    special |= region.watcher is not None and casts.layer is not None  # or repair would come first
+    # A watched layer must have its inputs cast before repair takes their dtypes for a refusal.
+    special |= region.watcher is not None and casts.layer is not None
     casts.plain_in = None if special or boundary.opens_region(casts, region) else region
     in_island = region.dtype is not None and not region.paused and not now.enabled
     if not _torch_private.in_backward():

@@ -1,6 +1,6 @@
-"""What a module of an initialized model holds: only data.
+"""What a module of an initialized model holds. Nothing in it keeps that module alive.
 
-The code is on its class, and is handed the module. So a shallow copy computes with its own
+The wrapper is on its class, and is handed the module. So a shallow copy computes with its own
 weights, and no cycle keeps a model alive.
 """
 
@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from apex_compat._forward import copies
 from apex_compat._forward.layers import Layer
 from apex_compat._forward.process import process
 from apex_compat._forward.statistics import StatisticsGuard
-from apex_compat._policy import Policy
+from apex_compat._policy import HALF_DTYPES, Policy
 from apex_compat._scope.sites import Site
 from apex_compat._scope.state import Region
 from apex_compat._torch_private import own_parameters
@@ -57,6 +58,22 @@ class Casts:
     def belong_to(self, module: nn.Module) -> None:
         self.original, self.weight_ids, self.statistics = weakref.ref(module), None, None
         process.modules[id(module)] = module
+
+    def for_a_copy(self) -> "Casts":
+        """The same settings, with no history and no module yet."""
+        site = Site(self.site.name, self.site.kind, self.site.opener)
+        casts = Casts(self.policy, site, self.root, self.layer)
+        casts.keep_fp32, casts.forward = self.keep_fp32, self.forward
+        return casts
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Casts":
+        """If the module's copy is not in ``memo``, its first call makes it the owner."""
+        casts = self.for_a_copy()
+        if (original := self.original()) is not None and id(original) in memo:
+            casts.belong_to(memo[id(original)])
+            if self.root and self.policy.model_dtype in HALF_DTYPES:
+                copies.watch(memo[id(original)])
+        return casts
 
     def holder_of_weights(self, module: nn.Module) -> nn.Module:
         """A replica has its weights as plain attributes, so its original stands in for it."""

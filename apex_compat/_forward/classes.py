@@ -54,7 +54,10 @@ def _wrap(home: type, name: str, call: Callable[..., Any]) -> Callable[..., Any]
     own = vars(home)[name]
     known = getattr(own, _REPLACES, None)  # functools.wraps hands it on to a later decorator
     if known is None or known[0] is not home:
-        MODELS.replace(nn.Module, CASTS, lambda _: None)  # or each look would raise and catch
+        # Without a default, the stand-in would ask each other instance's `__getattr__` for it.
+        MODELS.replace(nn.Module, CASTS, lambda _: None)
+        if not issubclass(home, nn.Module):
+            setattr(home, CASTS, None)
         MODELS.add("the methods of an initialized module's class", lambda: _unwrap_all)
         function = own if _is_method(own) else _as_function(own)
         method = stand_in(function, CASTS, call)
@@ -77,6 +80,8 @@ def _as_function(descriptor: Any) -> Callable[..., Any]:
 
 def _unwrap_all() -> None:
     for home in list(_changed):
+        if not issubclass(home, nn.Module):
+            delattr(home, CASTS)
         for name, method in list(vars(home).items()):
             known = getattr(method, _REPLACES, None) if _is_method(method) else None
             if known is not None and known[0] is home and method.__wrapped__ is known[2]:

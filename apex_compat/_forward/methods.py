@@ -12,7 +12,7 @@ from apex_compat._forward.casts import Casts
 from apex_compat._scope import blocks, sites
 from apex_compat._scope.blocks import Block
 from apex_compat._scope.sites import Opener, Site
-from apex_compat._scope.state import local
+from apex_compat._scope.state import Region, Scope, local
 
 _METHOD = "method"
 
@@ -39,18 +39,45 @@ def call(
 
 
 def _each_step_in_scope(site: Site, kind: Any, steps: Generator[Any, Any, Any]) -> Any:
-    """The script runs between two steps of a generator, so no scope may span them."""
+    """The script runs between two steps of a generator, so no scope may span them.
+
+    If it yields inside ``disable_casts`` or ``amp.autocast``, its next step starts there.
+    """
+    inside: Scope | None = None
+    at_first = _casting(local.state.region)
+
+    def step(first: bool, resume: Callable[..., Any], *args: Any) -> Any:
+        scripts, was_inside = Scope.current().autocast, inside
+        try:
+            block = Block(inside or blocks.scope_at(site), (kind, first))
+            return block.run(noting_scope, resume, args)
+        finally:
+            if inside and not was_inside and scripts:
+                scripts.apply()
+
+    def noting_scope(resume: Callable[..., Any], args: Any) -> Any:
+        nonlocal inside
+        before = _casting(local.state.region)
+        item = resume(*args)
+        if (after := _casting(local.state.region)) != before:
+            inside = None if after == at_first else Scope.current().but(watcher=None)
+        return item
+
     resume: Callable[[Any], Any] = steps.send
     value, first = None, True
     while True:
         try:
-            item = Block(blocks.scope_at(site), (kind, first)).run(resume, value)
+            item = step(first, resume, value)
         except StopIteration as stop:
             return stop.value
         try:
             resume, value, first = steps.send, (yield item), False
         except GeneratorExit:
-            steps.close()
+            step(False, steps.close)
             raise
         except BaseException as error:
             resume, value = steps.throw, error
+
+
+def _casting(region: Region) -> tuple[object, ...]:
+    return region.paused, region.dtype

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from apex_compat import _patches, _torch_private
-from apex_compat._forward import layers, weights, wrapper
+from apex_compat._forward import layers, statistics, weights, wrapper
 from apex_compat._forward.casts import Casts, casts_of, initialized
 from apex_compat._forward.discovery import Found, modules_of
 from apex_compat._forward.process import process
@@ -55,6 +55,9 @@ def _adopt_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         for path, module in child.named_modules(prefix=f"{casts.site.name}.{name}"):
             island = casts.keep_fp32 or _is_marked(module)
             _wrap(Found(path, module, hidden=True), casts.policy, root=False, island=island)
+            if statistics.has_statistics(module):
+                for _, each in initialized():
+                    each.statistics = None  # so that the next call finds the new batch norm
 
 
 def unwrap(model: nn.Module) -> None:
@@ -90,6 +93,8 @@ def keep_fp32(target: nn.Module | type[nn.Module]) -> list[nn.Module]:
     modules = [module for island in islands for module in island.modules()]
     for module in modules:
         if (casts := casts_of(module)) is not None:
+            if casts.original() is not module:  # a shallow copy, which shares its original's
+                casts = casts.for_a_copy()
             casts.keep_fp32, casts.plain_in = True, None
             wrapper.attach(module, casts)
     return modules

@@ -39,8 +39,9 @@ class _Seen:
 
 #: By the id of a module's table of hooks, which DataParallel's replicas share with it.
 _seen: dict[int, _Seen] = {}
-#: The ids of the modules that need nothing while autocast is on, with what removes each.
-_plain: dict[int, object] = {}
+#: By a module's id: the values of ``training`` in which it needs nothing while autocast is on, each
+#: with the weak reference that removes the entry.
+_plain: dict[int, dict[bool, object]] = {}
 _holders: list["Protection"] = []
 
 
@@ -48,10 +49,7 @@ class Protection:
     """Protection that is in effect, until `undo` or the end of a ``with`` block on this object."""
 
     def __init__(self) -> None:
-        refusals.repair_mode()
-        native.install(lambda: PROTECTION.once(_install_the_rest))
-        compiled.install()
-        _holders.append(self)
+        self.__enter__()
 
     def undo(self) -> None:
         """Protection stays on while another call of ``protect``, or ``run``, still asks for it."""
@@ -64,6 +62,11 @@ class Protection:
             _patches.undo(PROTECTION)
 
     def __enter__(self) -> "Protection":
+        if self not in _holders:
+            refusals.repair_mode()
+            native.install(lambda: PROTECTION.once(_install_the_rest))
+            compiled.install()
+            _holders.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -107,9 +110,8 @@ def _tracked(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
     if again is None:
         seen.autocast.add(on)
     elif not on and (seen.autocast == {True} or (again.pending and seen.autocast != {False})):
-        scope = replay.resumed(
-            scope
-        )  # also if the recomputing library turned it off, as revlib does
+        # Autocast is off in backward, or the recomputing library turned it off, as revlib does.
+        scope = replay.resumed(scope)
     elif again.imposed and seen.autocast == {False}:
         scope = scope.without_autocast()
     result = (scope if kind in site.settled else repair.watched(scope)).run(
@@ -122,7 +124,8 @@ def _tracked(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
     elif again is None and kind in site.settled:
         seen.plain.add((kind, on))
         if on:
-            _plain[id(module)] = weakref.ref(module, functools.partial(_plain.pop, id(module)))
+            forget = weakref.ref(module, functools.partial(_plain.pop, id(module)))
+            _plain.setdefault(id(module), {})[kind] = forget
     return result
 
 

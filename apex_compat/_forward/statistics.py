@@ -1,10 +1,11 @@
 """Keeping batch norm's running statistics finite through a batch that overflows."""
 
 import weakref
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from apex_compat._forward.discovery import modules_of
 from apex_compat._kernels.statistics import keep_finite
@@ -12,16 +13,23 @@ from apex_compat._torch_private import own_buffers, version
 
 _NAMES = ("running_mean", "running_var")
 _statistics = itemgetter(*_NAMES)
+_layout = attrgetter("shape", "dtype", "device")
 
 #: The guards whose statistics may have changed since their last check.
 _unchecked: "weakref.WeakSet[StatisticsGuard]" = weakref.WeakSet()
+#: Each statistic's last finite value. The guards of a model and of its submodules share them.
+_backups = WeakTensorKeyDictionary()
+
+
+def has_statistics(module: nn.Module) -> bool:
+    return set(_NAMES) <= {*own_buffers(module).keys()}
 
 
 class StatisticsGuard:
-    """The last finite value of each running statistic below a module. A step checks them once."""
+    """The running statistics below a module. A step checks them once."""
 
     def __init__(self, module: nn.Module) -> None:
-        norms = [m for _, m, _ in modules_of(module) if set(_NAMES) <= {*own_buffers(m).keys()}]
+        norms = [m for _, m, _ in modules_of(module) if has_statistics(m)]
         self._norms = list(map(weakref.ref, norms))
         self._tables = list(map(own_buffers, norms))
         self._buffers: list[torch.Tensor] = []
@@ -34,7 +42,7 @@ class StatisticsGuard:
         if not self._norms:
             return
         training = any(getattr(norm(), "training", False) for norm in self._norms)
-        if self in _unchecked or (training and self._was_edited()):
+        if self in _unchecked or (self._was_edited() if training else _unchecked):
             self.check()
         if training:
             _unchecked.add(self)
@@ -42,11 +50,10 @@ class StatisticsGuard:
     def check(self) -> None:
         _unchecked.discard(self)
         if self._was_replaced():
-            present = [b for b in self._all() if b is not None and not nn.parameter.is_lazy(b)]
-            with torch.inference_mode(False):
-                self._buffers, self._backups = present, [b.detach().clone() for b in present]
+            self._buffers = list(filter(_has_memory, self._all()))
+            self._backups = list(map(_backup_of, self._buffers))
             self._identity = self._identify()
-        else:
+        if self._buffers:
             keep_finite(self._buffers, self._backups)
         self._versions = self._read_versions()
 
@@ -72,7 +79,22 @@ class StatisticsGuard:
         return [buffer for pair in map(_statistics, self._tables) for buffer in pair]
 
 
+def _has_memory(buffer: torch.Tensor | None) -> bool:
+    try:
+        return buffer is not None and not nn.parameter.is_lazy(buffer) and bool(buffer.data_ptr())
+    except RuntimeError:  # it belongs to vmap
+        return False
+
+
+def _backup_of(buffer: torch.Tensor) -> torch.Tensor:
+    backup = _backups.get(buffer)
+    if backup is None or _layout(backup) != _layout(buffer):
+        with torch.inference_mode(False):
+            backup = _backups[buffer] = buffer.detach().clone()
+    return backup  # type: ignore[no-any-return]
+
+
 def check_statistics() -> None:
-    """Called when a backward pass, and so any recomputation, has ended."""
+    """For the end of ``scale_loss`` and for ``step``, which come after any recomputation."""
     for guard in list(_unchecked) if _unchecked else ():
         guard.check()

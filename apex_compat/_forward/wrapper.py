@@ -1,4 +1,4 @@
-"""Wrapping one module, also when it is copied, unpickled or replicated by DataParallel."""
+"""Wrapping one module, also when it is unpickled or replicated by DataParallel."""
 
 import copy
 import copyreg
@@ -177,7 +177,7 @@ def _run_inner(module: nn.Module, wrapper: CastForward, /, *args: Any, **kwargs:
     return wrapper.__wrapped__(*args, **kwargs)
 
 
-# Pickles and deep copies
+# Pickles
 
 
 def _reduce(casts: Casts) -> Any:

@@ -17,7 +17,10 @@ from apex_compat._scope.nested import tensors_in
 from apex_compat._scope.widening import may_be_statistics, version
 
 #: Doing one of these twice is the same as doing it once.
-_REPEATABLE = frozenset("zero_ fill_ resize_ resize_as_ requires_grad_ detach_".split())
+_REPEATABLE = frozenset("resize_ resize_as_ requires_grad_ detach_".split())
+#: The same holds for these, unless the call has read the values that they overwrite.
+_FILLS = frozenset({"fill_", "zero_"})
+_METADATA = frozenset("__get__ dim numel size stride is_contiguous data_ptr".split()) | _REPEATABLE
 _WRITING_OPERATORS = frozenset(
     f"__{name}__" for name in "setitem set iadd isub imul itruediv idiv ipow iand ior ixor".split()
 )
@@ -40,6 +43,8 @@ class Attempt:
         self.was_given(args)
         self._statistics = [(t, t.clone()) for t in self._given if may_be_statistics(t)]
         self._written: list[weakref.ref[torch.UntypedStorage]] = []
+        self._read: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._own_generator = False
         self._rewind = _random_states({t.device for t in self._given if t.is_cuda})
 
     def was_given(self, values: Iterable[Any]) -> None:
@@ -50,6 +55,8 @@ class Attempt:
     def include(self, inner: "Attempt") -> None:
         """Add what a Function did that this call applied."""
         self._written += inner._written
+        self._read |= inner._read
+        self._own_generator |= inner._own_generator
         self.lowered |= inner.lowered
 
     def saw_half(self) -> bool:
@@ -58,6 +65,11 @@ class Attempt:
     def note_op(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         """Writes through ``.data``, or to a tensor that is no argument, show only here."""
         in_place = name.endswith("_") and not name.endswith("__") and name not in _REPEATABLE
+        operands = _storages(tensors_in((args, kwargs)))
+        if name in _FILLS:
+            in_place = any(storage in self._read for storage in operands)
+        elif name not in _METADATA:
+            self._read.update(operands)
         targets = [kwargs.get("out")]
         if in_place or name in _WRITING_OPERATORS or kwargs.get("inplace"):
             targets += args[:1]
@@ -65,13 +77,13 @@ class Attempt:
             targets += args[1:3]
         self._written += map(weakref.ref, _storages(tensors_in(targets)))
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
-            self._effects -= generator is not torch.default_generator
+            self._own_generator |= generator is not torch.default_generator
         if getattr(result, "dtype", None) in HALF_DTYPES and name not in _CASTS:
             self.lowered |= any(t.dtype is torch.float32 and t.dim() for t in tensors_in(args))
 
     def take_back(self, error: BaseException) -> bool:
         """Undo the call that raised this error. False, with nothing undone, if it cannot be."""
-        if state.local.state.effects != self._effects:
+        if self._own_generator or state.local.state.effects != self._effects:
             return False
         if list(map(version, self._given)) != self._versions:
             return False

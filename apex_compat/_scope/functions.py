@@ -12,7 +12,7 @@ import torch
 
 from apex_compat._scope import refusals, repair, state
 from apex_compat._scope.attempts import TENSOR_HOLDERS, Attempt
-from apex_compat._scope.widening import Widened
+from apex_compat._scope.widening import Widened, may_be_state
 from apex_compat._torch_private import DIRTY, TO_SAVE
 
 _KIND, _ATTEMPT, _SAVED = "_amp_kind", "_amp_attempt", "_amp_saved"
@@ -82,7 +82,7 @@ def forward(
             setattr(ctx, name, ())
 
     def in_fp32() -> Any:
-        widened = Widened()
+        widened = Widened(may_be_state)
         wide_args, wide_kwargs = widened((args, kwargs))
         result = state.here().without_autocast().run(run, *wide_args, **wide_kwargs)
         result = widened.write_back(result, getattr(ctx, DIRTY) or ())
@@ -110,11 +110,13 @@ def backward(function: type, habits: Habits, ctx: Any, run: Callable[..., Any], 
     }
 
     def in_fp32() -> Any:
-        widened = Widened()
+        widened = Widened(may_be_state)
         attributes[_SAVED] = widened(ctx.saved_tensors)
         attributes.update(widened(kept))
         try:
-            return state.here().without_autocast().run(run, ctx, *widened(grads))
+            result = state.here().without_autocast().run(run, ctx, *Widened()(grads))
+            widened.write_back(None)
+            return result
         finally:
             attributes.update(kept)
 

@@ -66,7 +66,11 @@ def _grad_mode_entered(_: Any) -> Change | None:
 
 
 def _follow(manager: type, follower: Follower, only_in_replay: bool = False) -> None:
-    """These two functions name no tensor and no torch module, so torch.compile leaves them be."""
+    """Call ``follower`` on entering this context manager, and undo what it returns on leaving.
+
+    torch.compile skips a function that mentions neither a tensor nor ``torch``, so the two
+    replacements below must mention neither.
+    """
 
     def entering(enter: Callable[[Any], Any]) -> Callable[[Any], Any]:
         @functools.wraps(enter)

@@ -28,9 +28,10 @@ _ABOUT_DTYPES = re.compile(
     rf"{_HALF}|{_WANTS_FLOAT}|Float(Tensor|Type)?\b|(?i:dtype|scalar.?type|same type)"
 )
 _OTHER_DTYPE = re.compile(r"(?i)\b(long|double|u?int\d*|bool|byte|float64)(tensor)?\b")
-#: torch prints dtypes in these errors about arguments, shapes and devices.
+#: These errors print a dtype, and are about arguments, shapes, devices, edits or values.
 _ONLY_MENTIONS = re.compile(
     r"combination of arguments|Tensor\{|(?=.*\.cuda\.Half)(?=.*torch\.Half)"
+    r"|modified by an inplace operation|\btensor\("
 )
 _RULED_OUT = "_amp_ruled_out"
 _MODES = {"0": "off", "1": "first", "always": "always"}

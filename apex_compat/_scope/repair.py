@@ -21,7 +21,9 @@ _NEVER_RETRIED = frozenset({"backward", "grad", "apply_", "map_", "map2_", "__se
 #: Forward takes a half and an fp32 operand, and backward, which nothing can repair, refuses them.
 _REFUSED_IN_BACKWARD = frozenset({"huber_loss", "mse_loss", "smooth_l1_loss"})
 #: torch's own Python functions that may draw random numbers before they refuse.
-_DRAW_FIRST = frozenset({"gumbel_softmax", "multi_head_attention_forward"})
+_DRAW_FIRST = frozenset(
+    "gumbel_softmax lobpcg multi_head_attention_forward pca_lowrank svd_lowrank".split()
+)
 
 
 class _Watcher(TorchFunctionMode):
@@ -64,6 +66,7 @@ def _is_composite(func: Any, name: str) -> bool:
 
 
 def _check_operands(args: tuple[Any, ...]) -> None:
+    """Raise now what backward would raise later, so that the op is repaired while it can be."""
     operands = tensors_in(args[:2])
     dtypes = {tensor.dtype for tensor in operands}
     mixed = torch.float32 in dtypes and not dtypes.isdisjoint(HALF_DTYPES)

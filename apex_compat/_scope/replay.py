@@ -60,8 +60,7 @@ def _for_backward(scope: Scope, pending: bool) -> Scope:
         return scope
     replay = None
     if scope.region.native and scope.autocast.enabled:
-        # Nothing would clear the weight cache, since no torch.autocast block ends.
-        replay = Replay(scope.autocast._replace(cached=False), pending)
+        replay = Replay(scope.autocast, pending)
     return Scope(scope.site, scope.region.but(replay=replay))
 
 

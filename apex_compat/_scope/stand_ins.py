@@ -12,6 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+#: The dead line puts the original's free variables in the closure, where TorchScript looks.
 _TEMPLATE = """\
 def make(_amp_function, _amp_call, {free}):
     def method({parameters}):

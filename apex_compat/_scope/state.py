@@ -261,7 +261,10 @@ class Change:
 
 def _enter(scope: Scope) -> None:
     thread = local.state
-    thread.site, thread.region = scope.site, (region := scope.region)
+    replay, region = thread.region.replay, scope.region
+    thread.site, thread.region = scope.site, region
+    if region.replay is not replay and any(r and r.imposed for r in (replay, region.replay)):
+        torch.clear_autocast_cache()  # no torch.autocast block ends here to do it
     if region.native and (region.watcher or region.island or region.replay):
         alert.add(thread)
     elif alert:

@@ -1,21 +1,50 @@
-"""fp32 stand-ins for the half tensors of a call that is run again."""
+"""fp32 copies of the half tensors of a call that is run again."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from apex_compat import _torch_private
 from apex_compat._policy import NARROW_DTYPES
 from apex_compat._scope.nested import Mapper, saturated, widen
 
 
-class Widened:
-    """fp32 stand-ins for the half tensors of one call, and the way back from them."""
+def may_be_state(tensor: Tensor) -> bool:
+    """A Function may update a buffer or a weight through ``.data``, which moves no version."""
+    dense = tensor.layout is torch.strided and not tensor.is_nested and 0 not in tensor.stride()
+    return dense and tensor.is_leaf and not tensor.is_inference()
 
-    def __init__(self) -> None:
-        self._copies: dict[int, tuple[torch.Tensor, torch.Tensor, int | None]] = {}
-        self._originals: dict[int, torch.Tensor] = {}
+
+def may_be_statistics(tensor: Tensor) -> bool:
+    """torch's kernels update running statistics without moving a version counter."""
+    return may_be_state(tensor) and tensor.dim() == 1 and not tensor.requires_grad
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else _torch_private.version(tensor)
+
+
+class _Copy(NamedTuple):
+    original: Tensor
+    wide: Tensor
+    version: int | None
+    #: The original's values, where a write to ``wide`` may show in nothing else.
+    values: Tensor | None
+
+
+class Widened:
+    """fp32 copies of the half tensors of one call, and the way back from them.
+
+    Args:
+        compared: picks the tensors that the call may write to without moving their version.
+    """
+
+    def __init__(self, compared: Callable[[Tensor], bool] = may_be_statistics) -> None:
+        self._compared = compared
+        self._copies: dict[int, _Copy] = {}
+        self._originals: dict[int, Tensor] = {}
 
     def __call__(self, value: Any) -> Any:
         return Mapper(self._widen)(value)
@@ -23,42 +52,34 @@ class Widened:
     def original(self, value: Any) -> Any:
         return self._originals.get(id(value), value)
 
-    def write_back(
-        self, result: Any, also: Sequence[torch.Tensor] = (), saturate: bool = False
-    ) -> Any:
-        """Repeat in-place writes on the originals, which take their stand-ins' place in ``result``.
+    def write_back(self, result: Any, also: Sequence[Tensor] = (), saturate: bool = False) -> Any:
+        """Repeat in-place writes on the originals, which take their copies' place in ``result``.
 
         Args:
-            also: stand-ins known to be written although their version has not moved.
+            also: copies known to be written although their version has not moved.
             saturate: store the largest finite value where a finite one is out of range.
         """
         written = {}
-        for original, copy, before in self._copies.values():
-            if version(copy) != before or any(copy is other for other in also):
-                source = saturated(copy, original.dtype) if saturate else copy
-                written[id(copy)] = original.copy_(source)
-            elif may_be_statistics(original):
-                original.data.copy_(copy)
+        for original, wide, before, values in self._copies.values():
+            if version(wide) != before or any(wide is other for other in also):
+                source = saturated(wide, original.dtype) if saturate else wide
+                written[id(wide)] = original.copy_(source)
+            elif values is not None and wide.shape == original.shape:
+                # Only what changed, since the call may also have written to the original itself.
+                original.data.copy_(torch.where(wide.data != values, wide.data, original.data))
         return Mapper(lambda tensor: written.get(id(tensor), tensor))(result)
 
-    def _widen(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _widen(self, tensor: Tensor) -> Tensor:
         if tensor.dtype not in NARROW_DTYPES:
             return tensor
         if id(tensor) not in self._copies:
             recording = torch.is_grad_enabled()
             # Inference tensors have no version counter, and we need one to see writes.
             with torch.inference_mode(False), torch.set_grad_enabled(recording):
-                copy = widen(tensor)
-            self._copies[id(tensor)] = (tensor, copy, version(copy))
-            self._originals[id(copy)] = tensor
-        return self._copies[id(tensor)][1]
-
-
-def may_be_statistics(tensor: torch.Tensor) -> bool:
-    """Kernels update running statistics without moving a version counter."""
-    plain = tensor.layout is torch.strided and not tensor.is_inference()
-    return plain and tensor.dim() == 1 and tensor.is_contiguous() and not tensor.requires_grad
-
-
-def version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else _torch_private.version(tensor)
+                wide = widen(tensor)
+                if tensor.requires_grad and not wide.requires_grad:
+                    wide.requires_grad_()  # Functions read it to learn which gradients to compute
+            values = tensor.data.clone() if self._compared(tensor) else None
+            self._copies[id(tensor)] = _Copy(tensor, wide, version(wide), values)
+            self._originals[id(wide)] = tensor
+        return self._copies[id(tensor)].wide

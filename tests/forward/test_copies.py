@@ -93,3 +93,21 @@ def test_a_decorated_forward_and_a_graph_module(level):
     graph = wrap(torch.fx.symbolic_trace(mlp()), level)
     graph.recompile()
     assert 0 < (graph(batch()) - mlp()(batch())).abs().max() < 5e-3
+
+
+@LEVELS
+def test_a_module_with_its_own_deepcopy_keeps_its_casts(level):
+    normed = [nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)) for _ in range(2)]
+    amp.keep_fp32(normed[0])
+    for model in (wrap(nn.Sequential(nn.Linear(4, 4), normed[0]), level), wrap(normed[1], level)):
+        assert_close(copy.deepcopy(model)(batch()), model(batch()), atol=0, rtol=0)
+
+
+def test_a_shallow_copy_can_become_an_island_alone_and_be_copied_when_its_original_is_gone():
+    model = wrap(nn.Linear(4, 4), "O1")
+    expected, island, twin = model(batch()), copy.copy(model), copy.copy(model)
+    amp.keep_fp32(island)
+    assert torch.equal(island(batch()), nn.functional.linear(batch(), model.weight, model.bias))
+    assert torch.equal(model(batch()), expected)
+    del model
+    assert torch.equal(copy.deepcopy(twin)(batch()), expected)

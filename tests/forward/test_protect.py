@@ -291,3 +291,45 @@ def test_it_leaves_nothing_in_what_the_script_saves(protected):
 def test_an_initialized_model_under_the_users_autocast(level, protected):
     model = wrap(Runs(OPS["lerp"]), level)
     assert_close(steps(model, batch())[-1][0], OPS["lerp"](batch()), atol=5e-3, rtol=0)
+
+
+def test_a_checkpoint_that_restores_autocast_itself_keeps_its_weight_cache():
+    class Checkpoint(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return twice(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            x = ctx.x.detach().requires_grad_()
+            with torch.enable_grad(), half():
+                y = twice(x)
+            y.backward(grad)
+            return x.grad
+
+    def twice(x):
+        return model(model(x).tanh())
+
+    model = Runs(lambda h: h)
+    nn.init.normal_(model.weight)
+    outer = Runs(Checkpoint.apply)
+    outer.inner = model
+    expected = steps(outer, batch())
+    with apex_compat.protect():
+        assert_close(steps(outer, batch()), expected, atol=0, rtol=0)
+
+
+def test_the_first_call_in_eval_mode_is_watched_from_a_line_that_has_settled(protected):
+    model = Runs(lambda h: h if model.training else h.masked_fill(h < 9, -1e9))
+    for training in (True, True, True, False):
+        with half():
+            out = model.train(training)(batch())
+    assert out.eq(-1e9).all()
+
+
+def test_one_protection_can_be_entered_again():
+    protection, model = apex_compat.protect(), Runs(OPS["lerp"])
+    for _ in range(2):
+        with protection, half():
+            assert model(batch()).dtype == torch.float32

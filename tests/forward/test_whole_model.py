@@ -146,3 +146,30 @@ def test_an_error_that_nothing_repairs_ends_with_advice(warm_python, tmp_path): 
         "except RuntimeError:\n    import sys; sys.excepthook(*sys.exc_info())\n"
     )
     assert "Cast it with .float()" in warm_python(script).stderr.splitlines()[-1]
+
+
+def test_a_generator_keeps_its_own_casts_between_steps_and_the_script_keeps_its():
+    class Streams(nn.Linear):
+        def stream(self, x):
+            with amp.disable_casts():
+                yield self(x)
+                yield self(x)
+            yield self(x)
+
+    model, x = wrap(Streams(4, 4), "O1"), batch()
+    exact, rounded = F.linear(x, model.weight, model.bias), model(x)
+    for got, expected in zip(model.stream(x), (exact, exact, rounded), strict=True):
+        assert torch.equal(got, expected) and torch.equal(model(x), rounded)
+    assert not torch.equal(exact, rounded)
+
+
+def test_an_object_that_shares_a_mixin_with_the_model_is_not_affected():
+    class Named:
+        def name(self):
+            return type(self).__name__
+
+    class Config(Named, dict):
+        __getattr__ = dict.__getitem__
+
+    model = wrap(type("Net", (Named, nn.Linear), {})(4, 4), "O1")
+    assert (Config().name(), model.name()) == ("Config", "Net")

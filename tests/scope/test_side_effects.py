@@ -176,3 +176,57 @@ def test_an_error_in_the_users_autocast_leaves_no_scope():
 
 def signal_interrupt():
     raise KeyboardInterrupt
+
+
+def test_a_function_that_has_read_and_then_cleared_a_tensor_is_not_run_twice():
+    carry = torch.ones(2, 2)
+    model = wrap(Runs(refusing(lambda x: (carry.clone(), carry.zero_()))[0].apply), "O2")
+    with pytest.raises(RuntimeError, match="edited a tensor"):
+        model(batch())
+    model.function = refusing(lambda x: carry.zero_())[0].apply
+    assert model(batch()).isfinite().all()
+
+
+def test_torchs_randomised_functions_draw_once():
+    model = wrap(Runs(lambda h: torch.svd_lowrank(h, q=2)[1]), "O2")
+    torch.manual_seed(0), model(batch())
+    drawn = torch.rand(1)
+    torch.manual_seed(0), torch.svd_lowrank(batch(), q=2)
+    assert torch.rand(1) == drawn
+
+
+class Quantize(torch.autograd.Function):
+    """It needs fp32, edits its codebook unseen, and asks its input whether it needs a gradient."""
+
+    @staticmethod
+    def forward(ctx, x, book):
+        assert x.dtype == torch.float32
+        book.data.mul_(0.5)
+        ctx.save_for_backward(x, book)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, book = ctx.saved_tensors
+        book.data.add_(1)
+        return grad * 2 if x.requires_grad else None, None
+
+
+def test_a_repaired_function_keeps_its_gradients_and_its_unseen_writes(device):
+    book = torch.ones(2, 2, device=device).half()
+    model = wrap(Runs(lambda h: Quantize.apply(h, book)).to(device), "O2")
+    for _ in range(2):
+        model(batch(device)).sum().backward()
+    assert book.eq(1.75).all() and model.weight.grad.eq(4 * batch(device).half().sum(0)).all()
+
+
+@pytest.mark.parametrize("printed", [False, True])
+def test_an_error_that_only_prints_a_half_dtype_gets_no_advice(printed):
+    def fail(h):
+        if printed:
+            raise ValueError(f"bad label in {h}")
+        h.sigmoid().add_(1).sum().backward()
+
+    with pytest.raises((ValueError, RuntimeError), match=r"float16|Half") as caught:
+        wrap(Runs(fail), "O2")(batch())
+    assert "apex_compat" not in str(caught.value)
