@@ -1,0 +1,65 @@
+"""``torch.load`` for old checkpoints: plain data from anyone, and objects from those we trust.
+
+docs/checkpoints.md has the rules and the safety argument. `loading` decides how a file is read,
+`archive` and `old_formats` find the pickle and the storages in it, and `unpickler` runs the pickle
+with the builders of `standard`, `tensors` and `arrays`.
+"""
+
+import functools
+import inspect
+import os
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from apex_compat._legacy.checkpoints.own_saves import OwnSaves
+from apex_compat._legacy.hooks import Hooks
+from apex_compat._legacy.notices import Notices
+
+__all__ = ["install"]
+
+
+def install(hooks: Hooks, notices: Notices, trust_all: bool, trusted: Sequence[str]) -> None:
+    """Patch ``torch.load`` and ``torch.save``. ``trusted`` has absolute paths."""
+    if torch.__version__ < "2.6":
+        return  # torch.load still unpickles anything, as it did for apex
+    torch_load, torch_save = torch.load, torch.save
+    own = OwnSaves(notices)
+    # Resolved now, so that a link which is made later cannot extend the trust.
+    roots = [os.path.realpath(path) for path in trusted]
+
+    @functools.wraps(torch_load)
+    def load(f: Any, map_location: Any = None, pickle_module: Any = None, **options: Any) -> Any:
+        from apex_compat._legacy.checkpoints.loading import Loader  # too slow for every start
+
+        loader = Loader(torch_load, notices, own, trust_all, roots)
+        return loader.load(f, map_location, pickle_module, **options)
+
+    @functools.wraps(torch_save)
+    def save(obj: Any, f: Any, pickle_module: Any = pickle, *args: Any, **options: Any) -> None:
+        # pickle.dumps saves each tensor's storage this way. A storage loads without a record.
+        if not torch.is_storage(obj):
+            pickle_module = own.recording(pickle_module)
+        torch_save(obj, f, pickle_module, *args, **options)
+
+    for module in (torch, torch.serialization):
+        hooks.patch(module, "load", load)
+        hooks.patch(module, "save", save)
+    _guard_downloads(hooks)
+
+
+def _guard_downloads(hooks: Hooks) -> None:
+    """torch.hub passes ``weights_only=False`` for a caller who said nothing. Make it pass None.
+
+    The default is changed in place, since model_zoo and torchvision hold the function itself.
+    """
+    function: Any = inspect.unwrap(torch.hub.load_state_dict_from_url)
+    defaults = function.__defaults__
+    names = list(inspect.signature(function).parameters)[-len(defaults) :]
+    hooks.callback(setattr, function, "__defaults__", defaults)
+    function.__defaults__ = tuple(
+        None if name == "weights_only" else default
+        for name, default in zip(names, defaults, strict=True)
+    )

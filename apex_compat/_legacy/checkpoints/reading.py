@@ -1,0 +1,79 @@
+"""One call of ``torch.load``: its arguments, and the choice of unpickler for its pickle."""
+
+import io
+import pickle
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+
+from apex_compat._legacy import _torch_private
+from apex_compat._legacy.checkpoints.refusals import Damaged
+from apex_compat._legacy.checkpoints.unpickler import PlainUnpickler
+
+__all__ = ["Reading", "describe_storage"]
+
+
+class Reading:
+    """``own`` has the pickles that may run whole. ``options`` are those of ``pickle.load``."""
+
+    def __init__(self, map_location: Any, options: dict[str, Any], own: Container[bytes]) -> None:
+        pickle.Unpickler(io.BytesIO(), **options)  # raises for an option that pickle does not have
+        self.map_location = map_location
+        self.options = {"encoding": "utf-8"} | options
+        self._own = own
+        self._checks: list[Callable[[], object]] = []
+
+    def header(self, pickled: bytes) -> Any:
+        """A pickle of the format's own bookkeeping, which is plain data in every file."""
+        return PlainUnpickler(pickled, {"encoding": "latin-1"}).load()
+
+    def content(
+        self, pickled: bytes, load_stored: Callable[[Any], Any], size: int, filled: bool = True
+    ) -> Any:
+        """The saved value. The bytes that are recognised are the very ones that are then run.
+
+        ``size`` is that of the storages, and ``filled`` says whether they come with their values.
+        """
+        if pickled in self._own:
+            whole = _WholeUnpickler(io.BytesIO(pickled), **self.options)
+            whole.load_stored = load_stored
+            self._checks.append(_torch_private.check_rebuilt_sparse_tensors)
+            return whole.load()
+        plain = PlainUnpickler(pickled, self.options, load_stored)
+        plain.objects.storages_are_filled = filled
+        plain.objects.elements += 8 * size
+        self._checks = plain.objects.later
+        return plain.load()
+
+    def check_values(self) -> None:
+        """Call this once the storages are filled."""
+        for check in self._checks:
+            check()
+
+
+class _WholeUnpickler(pickle.Unpickler):
+    load_stored: Callable[[Any], Any]
+
+    def persistent_load(self, saved: Any) -> Any:
+        return self.load_stored(saved)
+
+    def find_class(self, module: str, name: str) -> Any:
+        # Asking torch.FloatStorage itself for its dtype warns that the class is deprecated.
+        is_storage = module == "torch" and name.endswith("Storage")
+        known = _torch_private.weights_only_globals() if is_storage else {}
+        return known.get(f"torch.{name}") or super().find_class(module, name)
+
+
+def describe_storage(kind: Any, key: Any, location: Any) -> tuple[torch.dtype, Any, str]:
+    """A storage's dtype, key and device, checked, from the three values that a pickle has."""
+    dtype = _torch_private.dtype_of_storage_class(kind)
+    key, location = (
+        value.decode("latin-1") if type(value) is bytes else value for value in (key, location)
+    )
+    is_key = len(key) < 256 if type(key) is str else type(key) is int and 0 <= key < 1 << 64
+    if dtype is None or not is_key or type(location) is not str:
+        raise Damaged("it describes a storage wrongly")
+    if len(location) > 64 or not location.isprintable():  # torch quotes it in its errors
+        raise Damaged("it describes a storage wrongly")
+    return dtype, key, location
