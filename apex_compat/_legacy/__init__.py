@@ -1,6 +1,7 @@
 """Runs code that was written for apex with no edit: the alias, and the APIs removed since."""
 
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 __all__ = ["install", "uninstall"]
@@ -13,6 +14,7 @@ def install(
     bf16: bool = False,
     report: bool | str | os.PathLike[str] = False,
     protect: bool = True,
+    trust: Sequence[str | os.PathLike[str]] = (),
 ) -> AbstractContextManager[object]:
     """Make ``import apex`` give this package, here and in child processes.
 
@@ -29,7 +31,9 @@ def install(
     # Imported late, so that code which has been migrated does not pay for the machinery.
     from apex_compat._legacy import session
 
-    return session.start(session.Options.checked(restore, trust_checkpoints, bf16, report, protect))
+    return session.start(
+        session.Options.checked(restore, trust_checkpoints, bf16, report, protect, trust)
+    )
 
 
 def uninstall() -> None:

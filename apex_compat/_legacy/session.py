@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from apex_compat._legacy import alias, exit_report, extensions
@@ -25,6 +26,7 @@ class Options(NamedTuple):
     bf16: bool = False
     report: bool | str = False
     protect: bool = True
+    trust: Sequence[str] = ()
 
     @classmethod
     def checked(
@@ -34,6 +36,7 @@ class Options(NamedTuple):
         bf16: bool,
         report: bool | str | os.PathLike[str],
         protect: bool = True,
+        trust: Sequence[str | os.PathLike[str]] = (),
     ) -> "Options":
         flags = {"restore": restore, "trust_checkpoints": trust_checkpoints, "bf16": bf16}
         for name, value in (flags | {"protect": protect}).items():
@@ -41,7 +44,8 @@ class Options(NamedTuple):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         if not isinstance(report, bool):
             report = exit_report.checked_path(report)
-        return cls(restore, trust_checkpoints, bf16, report, protect)
+        paths = [os.path.abspath(path) for path in trust]
+        return cls(restore, trust_checkpoints, bf16, report, protect, paths)
 
     def joined_with(self, other: "Options") -> "Options":
         """Each option that either one has moved from its default."""
@@ -51,6 +55,7 @@ class Options(NamedTuple):
             self.bf16 or other.bf16,
             other.report or self.report,
             self.protect and other.protect,
+            [*self.trust, *other.trust],
         )
 
 
@@ -94,7 +99,8 @@ class Session:
     def _guard_checkpoints(self, torch: object) -> None:
         from apex_compat._legacy import checkpoints
 
-        checkpoints.install(self.hooks, self.options.trust_checkpoints)
+        options = self.options
+        checkpoints.install(self.hooks, self.notices, options.trust_checkpoints, options.trust)
 
     def _protect(self, torch: object) -> None:
         from apex_compat._forward.protection import Protection

@@ -28,7 +28,12 @@ def main(arguments: list[str]) -> int:
         parser.error("name a script, or a module after -m")
     try:
         options = session.Options.checked(
-            not args.no_restore, args.trust_checkpoints, args.bf16, args.report, not args.no_protect
+            not args.no_restore,
+            args.trust_checkpoints,
+            args.bf16,
+            args.report,
+            not args.no_protect,
+            args.trust,
         )
     except ValueError as error:
         parser.error(str(error))
@@ -73,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="let torch.load unpickle anything, so that a checkpoint can run arbitrary code",
     )
+    add("--trust", action="append", default=[], metavar="PATH", help="trust a file or folder")
     add(
         "--no-restore",
         action="store_true",
@@ -99,7 +105,7 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
         if _PYTHON_OPTION.match(argument):
             return before, [sys.executable, *arguments[index:]]
         is_report = before[-1:] == ["--report"] and not _looks_like_a_program(argument)
-        if not argument.startswith("-") and not is_report:
+        if not argument.startswith("-") and not is_report and before[-1:] != ["--trust"]:
             return before, arguments[index:]
     return arguments, []
 
