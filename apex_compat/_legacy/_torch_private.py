@@ -18,6 +18,7 @@ __all__ = [
     "typed",
     "untyped",
     "weights_only_globals",
+    "zip_reader",
 ]
 
 
@@ -64,7 +65,12 @@ def storage_mover(map_location: Any) -> Callable[[Any, str], Any]:
     return _find("serialization._get_restore_location")(map_location)
 
 
-def load_zip(file: Any, map_location: Any, pickle_module: Any, mapped_path: str | None) -> Any:
+def zip_reader() -> Callable[[Any], Any]:
+    """The class that opens a file for `load_zip`."""
+    return _find("_C.PyTorchFileReader")
+
+
+def load_zip(reader: Any, map_location: Any, pickle_module: Any, mapped_path: str | None) -> Any:
     """``torch.load`` of a zip archive, without its turns to TorchScript and the older formats."""
     mapped = None
     if mapped_path is not None:
@@ -72,7 +78,6 @@ def load_zip(file: Any, map_location: Any, pickle_module: Any, mapped_path: str 
         mapped = _find("UntypedStorage").from_file(
             mapped_path, shared, os.path.getsize(mapped_path)
         )
-    reader = _find("_C.PyTorchFileReader")(file)
     try:
         return _find("serialization._load")(
             reader, map_location, pickle_module, overall_storage=mapped

@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from apex_compat._legacy.checkpoints.own_saves import OwnSaves
 from apex_compat._legacy.hooks import Hooks
 from apex_compat._legacy.notices import Notices
 
@@ -26,23 +25,31 @@ def install(hooks: Hooks, notices: Notices, trust_all: bool, trusted: Sequence[s
     if torch.__version__ < "2.6":
         return  # torch.load still unpickles anything, as it did for apex
     torch_load, torch_save = torch.load, torch.save
-    own = OwnSaves(notices)
+    records: set[str] = set()
     # Resolved now, so that a link which is made later cannot extend the trust.
     roots = [os.path.realpath(path) for path in trusted]
 
+    # Both import late, so that a script which has no checkpoints does not wait for the readers.
     @functools.wraps(torch_load)
     def load(f: Any, map_location: Any = None, pickle_module: Any = None, **options: Any) -> Any:
-        from apex_compat._legacy.checkpoints.loading import Loader  # too slow for every start
+        from apex_compat._legacy.checkpoints.loading import Loader
+        from apex_compat._legacy.checkpoints.own_saves import OwnSaves
 
-        loader = Loader(torch_load, notices, own, trust_all, roots)
+        loader = Loader(torch_load, notices, OwnSaves(notices, records), trust_all, roots)
         return loader.load(f, map_location, pickle_module, **options)
 
     @functools.wraps(torch_save)
     def save(obj: Any, f: Any, pickle_module: Any = pickle, *args: Any, **options: Any) -> None:
+        from apex_compat._legacy.checkpoints.own_saves import OwnSaves
+
+        def write(file: Any, module: Any) -> None:
+            torch_save(obj, file, module, *args, **options)
+
         # pickle.dumps saves each tensor's storage this way. A storage loads without a record.
-        if not torch.is_storage(obj):
-            pickle_module = own.recording(pickle_module)
-        torch_save(obj, f, pickle_module, *args, **options)
+        if torch.is_storage(obj):
+            write(f, pickle_module)
+        else:
+            OwnSaves(notices, records).save(write, f, pickle_module)
 
     for module in (torch, torch.serialization):
         hooks.patch(module, "load", load)

@@ -37,7 +37,7 @@ def read(window: Window, reading: Reading, mapped_path: str | None) -> Any:
             self._pickled = file.read()
 
         def load(self) -> Any:
-            value = reading.content(self._pickled, self._load_stored, sum(sizes.values()))
+            value = reading.content(self._pickled, self._load_stored, archive)
             reading.check_values()
             return value
 
@@ -51,8 +51,15 @@ def read(window: Window, reading: Reading, mapped_path: str | None) -> Any:
 
     archive.seek(0)
     module = types.SimpleNamespace(Unpickler=Unpickler)
+    open_reader = _torch_private.zip_reader()
     try:
-        value = _torch_private.load_zip(archive, reading.map_location, module, mapped_path)
+        reader = open_reader(archive)
+    except (RuntimeError, ValueError) as error:
+        if "maximum supported version" in str(error):
+            raise
+        raise Damaged("torch cannot open its zip archive") from error
+    try:
+        value = _torch_private.load_zip(reader, reading.map_location, module, mapped_path)
     except RuntimeError as error:
         if "PytorchStreamReader" in str(error):
             raise Damaged("torch cannot read a record of its zip archive") from error

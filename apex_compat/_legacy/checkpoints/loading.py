@@ -6,10 +6,11 @@ import hashlib
 import os
 import pathlib
 import shlex
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from apex_compat._legacy.checkpoints import archive, old_formats
+from apex_compat._legacy.checkpoints.own_saves import OwnSaves
 from apex_compat._legacy.checkpoints.reading import Reading
 from apex_compat._legacy.checkpoints.refusals import (
     Damaged,
@@ -31,7 +32,7 @@ class Loader:
 
     torch_load: Callable[..., Any]
     notices: Notices
-    own: Container[bytes]
+    own: OwnSaves
     trust_all: bool
     roots: Sequence[str]
 
@@ -44,10 +45,10 @@ class Loader:
             )
         strict = bool(weights_only) or _is_set("WEIGHTS_ONLY")
         if not strict and (trusted := self._trusted(f)) is not None:
-            return self.torch_load(trusted, map_location, weights_only=False, **options)
+            return self._load_whole(trusted, map_location, options)
 
         mmap = options.pop("mmap", None)
-        reading = Reading(map_location, options, () if strict else self.own)
+        reading = Reading(map_location, options, None if strict else self.own)
         with open(f, "rb") if _is_path(f) else contextlib.nullcontext(f) as file:
             window = Window.rest_of(file)
             if window.start and not window.size:
@@ -80,6 +81,20 @@ class Loader:
         if _is_safetensors(f):
             return self.torch_load(f, reading.map_location, weights_only=True)
         raise NotACheckpoint(f"torch.save did not write it, for it starts with {start[:24]!r}")
+
+    def _load_whole(self, f: Any, map_location: Any, options: dict[str, Any]) -> Any:
+        """torch cannot read a zip archive that another follows, so it is shown one at a time."""
+        if _is_path(f):
+            return self.torch_load(f, map_location, weights_only=False, **options)
+        window, first = Window.rest_of(f), None
+        if window.read(len(archive.SIGNATURE)) == archive.SIGNATURE:
+            with contextlib.suppress(Damaged):  # torch will say what is wrong
+                first, _ = archive.first_archive(window)
+        (first or window).seek(0)
+        value = self.torch_load(first or f, map_location, weights_only=False, **options)
+        if first:
+            window.seek(first.size)
+        return value
 
     def _trusted(self, f: Any) -> Any:
         """What to give torch if the user trusts ``f``, else None."""

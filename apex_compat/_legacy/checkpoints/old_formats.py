@@ -54,7 +54,7 @@ def read_stream(window: Window, reading: Reading) -> Any:
         storage = storages.declare(*saved[1:5])
         return storage if saved[5] is None else storages.part(storage, *_fields(saved[5], 3))
 
-    value = reading.content(pickled, load_stored, window.left, filled=False)
+    value = reading.content(pickled, load_stored, window, in_stream=True)
     for key in _fields(keys):
         storages.fill(key, _integers(window, 1)[0], window)
     if storages.unfilled:
@@ -104,7 +104,7 @@ def read_tar(window: Window, reading: Reading) -> Any:
         except (RuntimeError, ValueError) as error:
             raise Damaged("it describes a tensor wrongly") from error
 
-    value = reading.content(window.part(*members["pickle"]).read(), load_stored, window.size)
+    value = reading.content(window.part(*members["pickle"]).read(), load_stored, window)
     reading.check_values()
     window.seek(end)
     return value

@@ -2,25 +2,27 @@
 
 import io
 import pickle
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from apex_compat._legacy import _torch_private
+from apex_compat._legacy.checkpoints.own_saves import OwnSaves
 from apex_compat._legacy.checkpoints.refusals import Damaged
 from apex_compat._legacy.checkpoints.unpickler import PlainUnpickler
+from apex_compat._legacy.checkpoints.window import Window
 
 __all__ = ["Reading", "describe_storage"]
 
 
 class Reading:
-    """``own`` has the pickles that may run whole. ``options`` are those of ``pickle.load``."""
+    """``options`` are those of ``pickle.load``. Without ``own``, only plain data loads."""
 
-    def __init__(self, map_location: Any, options: dict[str, Any], own: Container[bytes]) -> None:
+    def __init__(self, map_location: Any, options: dict[str, Any], own: OwnSaves | None) -> None:
         pickle.Unpickler(io.BytesIO(), **options)  # raises for an option that pickle does not have
         self.map_location = map_location
-        self.options = {"encoding": "utf-8"} | options
+        self.options: dict[str, Any] = {"encoding": "utf-8"} | options
         self._own = own
         self._checks: list[Callable[[], object]] = []
 
@@ -29,20 +31,25 @@ class Reading:
         return PlainUnpickler(pickled, {"encoding": "latin-1"}).load()
 
     def content(
-        self, pickled: bytes, load_stored: Callable[[Any], Any], size: int, filled: bool = True
+        self,
+        pickled: bytes,
+        load_stored: Callable[[Any], Any],
+        window: Window,
+        in_stream: bool = False,
     ) -> Any:
-        """The saved value. The bytes that are recognised are the very ones that are then run.
+        """The saved value. The pickle that is recognised is the very one, in memory, that is run.
 
-        ``size`` is that of the storages, and ``filled`` says whether they come with their values.
+        In the stream format the checkpoint may end before ``window`` does, and its storages are
+        filled only afterwards.
         """
-        if pickled in self._own:
+        if self._own and self._own.wrote(pickled, window, may_be_followed=in_stream):
             whole = _WholeUnpickler(io.BytesIO(pickled), **self.options)
             whole.load_stored = load_stored
             self._checks.append(_torch_private.check_rebuilt_sparse_tensors)
             return whole.load()
         plain = PlainUnpickler(pickled, self.options, load_stored)
-        plain.objects.storages_are_filled = filled
-        plain.objects.elements += 8 * size
+        plain.objects.storages_are_filled = not in_stream
+        plain.objects.elements += 16 * window.size
         self._checks = plain.objects.later
         return plain.load()
 

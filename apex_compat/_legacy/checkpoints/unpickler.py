@@ -16,7 +16,7 @@ from apex_compat._legacy.checkpoints.objects import Allowed, Objects, Unfinished
 from apex_compat._legacy.checkpoints.refusals import Damaged, NotPlain, Refused, Truncated
 from apex_compat._legacy.checkpoints.window import Window
 
-__all__ = ["PlainUnpickler", "next_pickle"]
+__all__ = ["PlainUnpickler", "allows", "next_pickle"]
 
 #: Instructions whose argument is their value.
 _LITERALS = frozenset(
@@ -52,6 +52,12 @@ def _instructions(file: Any) -> Iterator[tuple[Any, Any, Any]]:
         if not file.read(1):
             raise Truncated("it ends in the middle of a pickle") from None
         raise Damaged("its pickle has an invalid instruction") from None
+
+
+def allows(code: Any) -> bool:
+    """Whether this is a class or a function that plain data may name."""
+    is_named = isinstance(code, (type, types.FunctionType, types.BuiltinFunctionType))
+    return is_named and _lookup(f"{code.__module__}.{code.__qualname__}") is not None
 
 
 def _lookup(name: str) -> Allowed | None:
