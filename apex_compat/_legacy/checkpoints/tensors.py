@@ -85,7 +85,8 @@ def _tensor(rebuild: Any, objects: Objects, *args: Any) -> Any:
     """All three versions: a view, then ``requires_grad`` and hooks, then a dtype or flags."""
     storage, offset, size, stride, *rest = args
     require(type(storage) is torch.TypedStorage)
-    has_dtype = len(rest) > 2 and isinstance(rest[2], torch.dtype)
+    has_dtype = rebuild.__name__.endswith("v3")
+    require(not has_dtype or isinstance(rest[2], torch.dtype))
     _check_view(storage, rest[2] if has_dtype else storage.dtype, offset, size, stride)
     if rest:
         require(type(rest[0]) is bool)

@@ -21,7 +21,8 @@ def torch_load(source: Source, call: ast.Call) -> Results:
     if not decided and scopes.dotted_name(source, call.func) == "torch.load":
         yield Finding(
             source.start(call),
-            "torch.load now refuses objects such as argparse.Namespace: pass weights_only=True if "
-            "the file holds only tensors and builtins, or weights_only=False if you trust it to "
-            "run code",
+            "torch.load now refuses objects such as argparse.Namespace, and torch 2.16 any file "
+            "saved before torch 1.6: pass weights_only=True if the file is newer and holds only "
+            "tensors and builtins, or weights_only=False if you trust it to run code. Under "
+            "`apex-compat run`, plain data of any age loads as it is",
         )

@@ -95,6 +95,7 @@ def values():
             Call(torch._utils._rebuild_tensor_v3, storage, 0, (4,), (1,), False, hooks, torch.long),
             outside,
         ),
+        "dtype as flags": (Call(rebuild, storage, 0, (4,), (1,), False, hooks, torch.uint8), form),
         "old tensor": (Call(torch.Tensor, state=(storage, 0, (1 << 30,), (1,))), outside),
         "hook": (Call(rebuild, storage, 0, (4,), (1,), True, {0: list}), form),
         "sparse index": (sparse(torch.tensor([[9]]), torch.ones(1), (3,)), "indices do not fit"),

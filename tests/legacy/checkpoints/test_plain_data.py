@@ -96,7 +96,8 @@ def test_values_come_back_as_torch_unpickles_them(values, protocol, zipped):
 def test_tensors_that_only_the_zip_format_holds():
     grid = torch.arange(4.0)
     values = [grid.to(torch.uint16), grid.to(torch.float8_e5m2)]
-    values.append(torch.nested.nested_tensor([grid, grid[:2]]))
+    if torch.__version__ < "2.15":  # later releases do not count them as plain data
+        values.append(torch.nested.nested_tensor([grid, grid[:2]]))
     assert described(loaded(saved(values))) == described(values)
     assert loaded(saved(torch.UntypedStorage([1, 2]))).tolist() == [1, 2]
 
