@@ -21,6 +21,7 @@ SIGNATURE = b"PK\x03\x04"
 _EXPANSION = 16
 _FREE_STORAGE_BYTES = 1 << 28
 _FREE_OTHER_BYTES = 1 << 20
+_DIRECTORY_ENTRY = 46
 _BAD_DIRECTORY = (zipfile.BadZipFile, NotImplementedError, OverflowError, ValueError, struct.error)
 
 
@@ -81,7 +82,8 @@ def first_archive(window: Window) -> tuple[Window, list[zipfile.ZipInfo]]:
         start = min((record.header_offset for record in records), default=-1)
         if start == 0:
             return archive, records
-        if not 0 < start < size:
+        # An archive has room for its own directory, so no byte is read for two of them.
+        if not 0 < start <= size - _DIRECTORY_ENTRY * len(records):
             raise Damaged("its zip directory is invalid")
         size = start
 

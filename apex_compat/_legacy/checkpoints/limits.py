@@ -41,6 +41,10 @@ class Limits:
         if self._work < 0:
             raise TooCostly("building its values takes far more work than its size accounts for")
 
+    def forgo_free_work(self) -> None:
+        """For a pickle of which one file may have thousands."""
+        self._work -= _FREE_WORK
+
     def copying(self, values: Iterable[Any]) -> None:
         """Pay for a shallow copy of each value."""
         for value in values:

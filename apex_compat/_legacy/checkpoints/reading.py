@@ -28,7 +28,9 @@ class Reading:
 
     def header(self, pickled: bytes) -> Any:
         """A pickle of the format's own bookkeeping, which is plain data in every file."""
-        return PlainUnpickler(pickled, {"encoding": "latin-1"}).load()
+        plain = PlainUnpickler(pickled, {"encoding": "latin-1"})
+        plain.objects.limits.forgo_free_work()
+        return plain.load()
 
     def content(
         self,

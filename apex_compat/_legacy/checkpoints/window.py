@@ -62,7 +62,8 @@ class Window(io.RawIOBase):
         return data
 
     def readline(self, size: int | None = -1) -> bytes:
-        line = self.file.readline(self.left if size is None or size < 0 else min(size, self.left))
+        """A pickle's lines are names and numbers, so one without an end is not read to the last."""
+        line = self.file.readline(min(_PIECE if size is None or size < 0 else size, self.left))
         self._position += len(line)
         return line
 

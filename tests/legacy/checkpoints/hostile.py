@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import io
 import pickle
 import random
 import resource
@@ -16,7 +17,7 @@ import torch
 
 import apex_compat
 from tests.legacy.checkpoints import write_data
-from tests.legacy.checkpoints.files import Call, around, loaded, rezipped, saved, tar
+from tests.legacy.checkpoints.files import Call, around, rezipped, saved, tar
 
 SPARE_MEMORY = 512 << 20
 SECONDS_EACH = 10
@@ -119,6 +120,8 @@ def files():
     yield "zip bomb", rezipped(around(b"N" * (1 << 24)), compression=zipfile.ZIP_DEFLATED), "expand"
     for change in ({"size": (2, 9)}, {"stride": (1, -1)}, {"offset": 3}, {"part": (4, 3)}):
         yield f"tar {change}", tar(**change), "outside"
+    costly = b"})" + b"q\x00h\x00\x86" * 18 + b"Ns0"
+    yield "costly header", stream.replace(b"M\xe9\x03.", costly + b"M\xe9\x03.", 1), "more work"
     yield "tar count", tar(count=1 << 40), "damaged"
 
 
@@ -137,7 +140,7 @@ def mutants(count):
 def outcome(content):
     signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS_EACH)  # its signal ends the process
     try:
-        loaded(content, "cpu")
+        torch.load(content if isinstance(content, str) else io.BytesIO(content), "cpu")
     except Exception as error:
         return error
     return None
@@ -154,6 +157,12 @@ def main(count):
         error = outcome(content)
         if not isinstance(error, pickle.UnpicklingError) or cause not in str(error):
             print(f"{name}: {error!r}")
+    for start in (b"", b"PK\3\4", pickle.dumps(torch.serialization.MAGIC_NUMBER, 2) + b"c"):
+        with open("oversized", "wb") as file:
+            file.write(start)
+            file.truncate(8 * SPARE_MEMORY)  # a hole, which takes no disk
+        if not isinstance(error := outcome("oversized"), pickle.UnpicklingError):
+            print(f"oversized {start!r}: {error!r}")
     for index, content in enumerate(mutants(count)):
         error = outcome(content)
         if not isinstance(error, (type(None), pickle.UnpicklingError, UnicodeDecodeError)):
