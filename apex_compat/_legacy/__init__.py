@@ -14,7 +14,8 @@ def install(
     bf16: bool = False,
     report: bool | str | os.PathLike[str] = False,
     protect: bool = True,
-    trust: Sequence[str | os.PathLike[str]] = (),
+    trust: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    as_torch: str | None = None,
 ) -> AbstractContextManager[object]:
     """Make ``import apex`` give this package, here and in child processes.
 
@@ -27,12 +28,15 @@ def install(
         bf16: Train in bfloat16: O1 becomes O4, and O2 becomes O5.
         report: Print ``amp.report()`` at exit. Given a path, also save it there as HTML.
         protect: Give the script's own ``torch.autocast`` replay and repair.
+        trust: Files and folders in which ``torch.load`` may unpickle anything.
+        as_torch: A release such as ``"1.4"``. The user's own files get its values where today's
+            differ silently, as for ``/`` on integer tensors.
     """
     # Imported late, so that code which has been migrated does not pay for the machinery.
     from apex_compat._legacy import session
 
     return session.start(
-        session.Options.checked(restore, trust_checkpoints, bf16, report, protect, trust)
+        session.Options.checked(restore, trust_checkpoints, bf16, report, protect, trust, as_torch)
     )
 
 

@@ -21,6 +21,10 @@ class Notices:
         if self.claim(subject) and sys.stderr:
             sys.stderr.write(f"apex_compat: {message}\n")
 
+    def has_said(self, subject: str) -> bool:
+        """Whether this process has raised ``subject``, so that a message need not be built."""
+        return subject in self._seen
+
     def claim(self, subject: str) -> bool:
         """Whether this is the first time that any process has raised ``subject``."""
         if subject in self._seen:

@@ -1,4 +1,4 @@
-"""Puts the removed names of the catalog back on their modules, each only where it is missing.
+"""Puts the removed names of the catalog back, each only where it is missing.
 
 This reaches installed packages too, whose source is never rewritten. Most names are made on first
 use by the module's ``__getattr__``, which Python does not call for any name that exists.
@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from apex_compat._catalog.removed import REMOVED, REMOVED_MODULES
-from apex_compat._legacy import _torch_private
+from apex_compat._catalog.removed import MEMBERS, REMOVED, REMOVED_MODULES, Removed
+from apex_compat._legacy import _torch_private, callers, targets
 from apex_compat._legacy.hooks import Hooks, SearchPath, find_after
 from apex_compat._legacy.notices import Notices
 
@@ -23,11 +23,13 @@ __all__ = ["install"]
 def install(hooks: Hooks, notices: Notices) -> None:
     restorer = _Restorer(hooks, notices)
     hooks.add_finder(_RemovedModuleFinder(restorer))
-    for module in dict.fromkeys(name.rpartition(".")[0] for name in REMOVED):
-        if module not in ("torch", *REMOVED_MODULES):
-            hooks.when_imported(module, restorer.serve)
+    for module in dict.fromkeys(name.rpartition(".")[0] for name in (*REMOVED, *REMOVED_MODULES)):
+        if module not in ("", "torch", *REMOVED_MODULES):
+            targets.when_present(hooks, module, restorer.serve)
     hooks.when_imported("torch", restorer.serve_torch)
-    hooks.when_imported("torch.utils.data.dataloader", restorer.add_next)
+    for name in MEMBERS:
+        owner = name.rpartition(".")[0]
+        targets.when_present(hooks, owner, functools.partial(restorer.serve_member, name))
 
 
 class _Restorer:
@@ -35,15 +37,22 @@ class _Restorer:
         self.hooks = hooks
         self._notices = notices
 
-    def serve(self, module: ModuleType) -> None:
+    def serve(self, module: ModuleType, successor: str = "") -> None:
+        """``successor`` is the module that now has a removed module's names."""
         previous = vars(module).get("__getattr__")
 
         def __getattr__(attribute: str) -> Any:
             name = f"{module.__name__}.{attribute}"
             if name in REMOVED:
                 self._announce(name, REMOVED[name].fix)
-                self.hooks.patch(module, attribute, _value(name))
+                self.hooks.patch(module, attribute, _value(REMOVED[name]))
                 return vars(module)[attribute]
+            if name in REMOVED_MODULES:
+                return importlib.import_module(name)
+            if successor and not attribute.startswith("__"):
+                value = getattr(importlib.import_module(successor), attribute)
+                self._announce(module.__name__, f"use {successor}")
+                return value
             if previous:
                 return previous(attribute)
             message = f"module {module.__name__!r} has no attribute {attribute!r}"
@@ -57,47 +66,40 @@ class _Restorer:
         Some removed functions and methods are still there, only to raise an error.
         """
         importlib.import_module("torch._six")
-        for name in REMOVED:
+        # Importing this module in the usual way would put it in the place of the function.
+        sys.modules["torch.tensor"] = tensor = ModuleType("torch.tensor")
+        self.hooks.callback(sys.modules.pop, "torch.tensor", None)
+        tensor.Tensor = torch.Tensor  # type: ignore[attr-defined]
+        for name, row in REMOVED.items():
             module, _, attribute = name.rpartition(".")
             present = vars(torch).get(attribute)
             if module == "torch" and (present is None or _torch_private.only_raises(present)):
-                function = self._on_first_call(name)
-                self.hooks.patch(torch, attribute, function)
-                self.hooks.patch(torch.Tensor, attribute, function)
+                function = self._on_first_call(name, row)
+                for owner in (torch, torch.Tensor) if row.method else (torch,):
+                    self.hooks.patch(owner, attribute, function)
 
-    def _on_first_call(self, name: str) -> Callable[..., Any]:
+    def serve_member(self, name: str, owner: type) -> None:
+        if not hasattr(owner, attribute := name.rpartition(".")[2]):
+            self.hooks.patch(owner, attribute, self._on_first_call(name, MEMBERS[name]))
+
+    def _on_first_call(self, name: str, row: Removed) -> Callable[..., Any]:
         def restored(*args: Any, **kwargs: Any) -> Any:
-            self._announce(name, REMOVED[name].fix)
-            return _value(name)(*args, **kwargs)
+            self._announce(name, row.fix)
+            return _value(row)(*args, **kwargs)
 
         restored.__module__, _, restored.__qualname__ = name.rpartition(".")
         restored.__name__ = restored.__qualname__
         return restored
 
-    def add_next(self, dataloader: ModuleType) -> None:
-        def next_batch(iterator: Any) -> Any:
-            self._announce("DataLoader iterators' .next()", "use next(iterator)")
-            return next(iterator)
-
-        base = _torch_private.dataloader_iterator(dataloader)
-        if base and not hasattr(base, "next"):
-            self.hooks.patch(base, "next", next_batch)
-
     def _announce(self, name: str, fix: str) -> None:
-        user = sys._getframe(2)
-        while user.f_back and user.f_code.co_filename.startswith("<frozen importlib"):
-            user = user.f_back
-        where = f"{user.f_code.co_filename}:{user.f_lineno}"
-        self._notices.say(name, f"{where}: restored {name}, which was removed: {fix}")
+        if not self._notices.has_said(name):
+            self._notices.say(name, f"{callers.place()}: restored {name}, which was removed: {fix}")
 
 
 @functools.cache
-def _value(name: str) -> Any:
-    removed = REMOVED[name]
-    modules = (
-        {removed.module.partition(".")[0]: __import__(removed.module)} if removed.module else {}
-    )
-    return eval(removed.value, modules)  # a constant of the catalog, as `migrate` would write it
+def _value(row: Removed) -> Any:
+    modules = {row.module.partition(".")[0]: __import__(row.module)} if row.module else {}
+    return eval(row.value, modules)  # a constant of the catalog, as `migrate` would write it
 
 
 class _RemovedModuleFinder:
@@ -107,15 +109,22 @@ class _RemovedModuleFinder:
     def find_spec(self, name: str, path: SearchPath, target: object = None) -> ModuleSpec | None:
         if name not in REMOVED_MODULES:
             return None
-        return find_after(self, name, path) or ModuleSpec(name, self)  # type: ignore[arg-type]
+        is_package = any(other.startswith(f"{name}.") for other in REMOVED_MODULES)
+        ours = ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
+        return find_after(self, name, path) or ours
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        prefix = f"{module.__name__}."
-        vars(module)["__all__"] = [n.removeprefix(prefix) for n in REMOVED if n.startswith(prefix)]
-        self._restorer.serve(module)
+        hooks, successor = self._restorer.hooks, REMOVED_MODULES[module.__name__]
+        parts = (name.rpartition(".") for name in REMOVED)
+        names = [name for parent, _, name in parts if parent == module.__name__]
+        if successor:
+            names += [n for n in vars(importlib.import_module(successor)) if not n.startswith("_")]
+        vars(module)["__all__"] = names
+        self._restorer.serve(module, successor)
         package, _, name = module.__name__.rpartition(".")
-        self._restorer.hooks.patch(sys.modules[package], name, module)
-        self._restorer.hooks.callback(sys.modules.pop, module.__name__, None)
+        if package:
+            hooks.patch(sys.modules[package], name, module)
+        hooks.callback(sys.modules.pop, module.__name__, None)

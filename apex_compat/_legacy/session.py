@@ -1,11 +1,14 @@
 """The one owner of what `install` changes, in this process and for its children."""
 
 import atexit
+import functools
 import json
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from apex_compat._legacy import alias, exit_report, extensions
 from apex_compat._legacy.hooks import Hooks
@@ -17,9 +20,11 @@ __all__ = ["Options", "Session", "export", "impose", "inherit", "start", "stop"]
 _VARIABLE = "APEX_COMPAT_INHERITED"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
 
 class Options(NamedTuple):
-    """The arguments of `apex_compat.install`, with the report's path made absolute."""
+    """The arguments of `apex_compat.install`, with paths made absolute."""
 
     restore: bool = True
     trust_checkpoints: bool = False
@@ -27,6 +32,7 @@ class Options(NamedTuple):
     report: bool | str = False
     protect: bool = True
     trust: Sequence[str] = ()
+    as_torch: str | None = None
 
     @classmethod
     def checked(
@@ -36,7 +42,8 @@ class Options(NamedTuple):
         bf16: bool,
         report: bool | str | os.PathLike[str],
         protect: bool = True,
-        trust: Sequence[str | os.PathLike[str]] = (),
+        trust: Paths = (),
+        as_torch: str | None = None,
     ) -> "Options":
         flags = {"restore": restore, "trust_checkpoints": trust_checkpoints, "bf16": bf16}
         for name, value in (flags | {"protect": protect}).items():
@@ -44,8 +51,9 @@ class Options(NamedTuple):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
         if not isinstance(report, bool):
             report = exit_report.checked_path(report)
-        paths = [os.path.abspath(path) for path in trust]
-        return cls(restore, trust_checkpoints, bf16, report, protect, paths)
+        if as_torch is not None:
+            _release(as_torch)
+        return cls(restore, trust_checkpoints, bf16, report, protect, _existing(trust), as_torch)
 
     def joined_with(self, other: "Options") -> "Options":
         """Each option that either one has moved from its default."""
@@ -56,7 +64,27 @@ class Options(NamedTuple):
             other.report or self.report,
             self.protect and other.protect,
             [*self.trust, *other.trust],
+            other.as_torch or self.as_torch,
         )
+
+
+def _existing(trust: Paths) -> list[str]:
+    paths = [trust] if isinstance(trust, (str, os.PathLike)) else trust
+    if not isinstance(paths, Sequence) or not all(isinstance(p, (str, os.PathLike)) for p in paths):
+        raise TypeError(f"trust must be a path or a list of paths, not {trust!r}")
+    for path in paths:
+        if not os.path.exists(path):
+            raise ValueError(f"cannot trust {os.fspath(path)!r}: there is no such file or folder")
+    return [os.path.abspath(path) for path in paths]
+
+
+def _release(version: object) -> tuple[int, int]:
+    if not isinstance(version, str):  # as a float, 1.10 would be 1.1
+        raise TypeError(f'as_torch must be a string such as "1.4", not {version!r}')
+    parts = re.fullmatch(r"(1)\.(\d|1[0-3])(\.\d+)?|(2)\.(\d+)(\.\d+)?", version)
+    if not parts:
+        raise ValueError(f"{version!r} is no release of torch from 1.0 on. Name one, such as 1.4")
+    return int(parts[1] or parts[4]), int(parts[2] or parts[5])
 
 
 class Session:
@@ -86,15 +114,31 @@ class Session:
         hooks.callback(atexit.unregister, self._at_exit)
         hooks.callback(self._clean_up)
         if options.restore:
-            from apex_compat._legacy import local_rank, removed_names, user_source
+            from apex_compat._legacy import failing_calls, local_rank, removed_names, user_source
 
-            for restoration in (user_source, removed_names, local_rank):
+            for restoration in (user_source, removed_names, failing_calls, local_rank):
                 restoration.install(hooks, notices)
+        if options.as_torch:
+            hooks.when_imported("torch", self._give_old_values)
+        hooks.patch(sys, "excepthook", functools.partial(self._hint_after, sys.excepthook))
         hooks.when_imported("torch", self._guard_checkpoints)
         if options.protect:
             hooks.when_imported("torch", self._protect)
         extensions.install(hooks, notices)
         alias.install(hooks, notices)
+
+    def _give_old_values(self, torch: object) -> None:
+        from apex_compat._legacy import old_values
+
+        old_values.install(self.hooks, _release(self.options.as_torch))
+
+    def _hint_after(self, excepthook: Any, kind: Any, error: BaseException, trace: Any) -> None:
+        excepthook(kind, error, trace)
+        if isinstance(error, Exception):
+            from apex_compat._legacy.hinting import hint_for
+
+            if hint := hint_for(error, bool(self.options.as_torch)):
+                self.notices.say("hint", hint)
 
     def _guard_checkpoints(self, torch: object) -> None:
         from apex_compat._legacy import checkpoints

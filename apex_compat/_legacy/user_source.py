@@ -13,6 +13,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType
 
 from apex_compat._legacy import script
+from apex_compat._legacy.callers import NEVER_THE_USERS, is_users_folder
 from apex_compat._legacy.hooks import Hooks, SearchPath, find_after
 from apex_compat._legacy.notices import Notices
 from apex_compat.migrate import engine
@@ -20,9 +21,6 @@ from apex_compat.migrate.edits import splice
 from apex_compat.migrate.rules import IMPORT_RULES
 
 __all__ = ["compile_file", "install"]
-
-_INSTALLED = ("site-packages", "dist-packages")
-_NEVER = ("apex_compat", "numpy", "torch", "torchvision")  # they may be built in place
 
 
 def install(hooks: Hooks, notices: Notices) -> None:
@@ -54,13 +52,14 @@ def compile_file(path: str, notices: Notices) -> CodeType | None:
 def _rewrite(text: str, path: str, notices: Notices) -> str:
     rules = engine.triggered(text, IMPORT_RULES)
     try:
-        edits = engine.plan(text, rules).edits if rules else {}
+        edits = engine.plan(text, rules, keep_lines=True).edits if rules else {}
     except (SyntaxError, RecursionError):
         return text
     for edit, rule in edits.items():
-        line = text.count("\n", 0, edit.start) + 1
-        message = f"{path}:{line}: {rule.on_import}, here and in your other files"
-        notices.say(rule.visit.__name__, message)
+        if not notices.has_said(rule.visit.__name__):
+            line = text.count("\n", 0, edit.start) + 1
+            message = f"{path}:{line}: {rule.on_import}, here and in your other files"
+            notices.say(rule.visit.__name__, message)
     return splice(text, edits) if edits else text
 
 
@@ -68,23 +67,17 @@ def _rewrite_cell(notices: Notices, lines: list[str]) -> list[str]:
     return _rewrite("".join(lines), "<cell>", notices).splitlines(keepends=True)
 
 
-@functools.cache
-def _is_users(folder: str) -> bool:
-    standard_library = os.path.dirname(os.__file__) + os.sep
-    installed = any(part in _INSTALLED for part in folder.split(os.sep))
-    return not installed and not (folder + os.sep).startswith(standard_library)
-
-
 class _UserFinder:
     def __init__(self, notices: Notices) -> None:
         self._notices = notices
 
     def find_spec(self, name: str, path: SearchPath, target: object = None) -> ModuleSpec | None:
-        if name.partition(".")[0] in _NEVER or (path and not any(map(_is_users, map(str, path)))):
+        is_installed = path and not any(map(is_users_folder, map(str, path)))
+        if is_installed or name.partition(".")[0] in NEVER_THE_USERS:
             return None
         spec = find_after(self, name, path)
         is_source = spec and type(spec.loader) is SourceFileLoader
-        if spec and is_source and spec.origin and _is_users(os.path.dirname(spec.origin)):
+        if spec and is_source and spec.origin and is_users_folder(os.path.dirname(spec.origin)):
             spec.loader = _UserLoader(name, spec.origin, self._notices)
         return spec
 

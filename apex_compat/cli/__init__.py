@@ -12,7 +12,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "run": "run a script written for apex, with no edit",
     "migrate": "rewrite source files to use apex_compat",
-    "doctor": "check this machine, and every kernel on it",
+    "doctor": "check this machine and its kernels, or read a project",
 }
 
 

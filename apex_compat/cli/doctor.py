@@ -1,8 +1,12 @@
-"""``apex-compat doctor``: describes this machine, and proves every kernel on its devices."""
+"""``apex-compat doctor``: describes this machine, and proves every kernel on its devices.
+
+Given paths, it reads those instead: see `apex_compat.cli.project`.
+"""
 
 import argparse
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,10 +20,21 @@ def main(arguments: list[str]) -> int:
         prog="apex-compat doctor",
         description="Show versions, devices, compilers and other installs of apex. Then build "
         "every kernel, and check it on each device against its definition in plain torch. "
-        "Exits with 1 if a check fails.",
+        "Exits with 1 if a check fails. With a PATH, read that script or project without running "
+        "it, list all that has changed under it, and exit with 1 if something needs a person.",
     )
     parser.add_argument("--benchmark", action="store_true", help="also time each kernel")
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="a file or a folder")
     args = parser.parse_args(arguments)
+    if args.paths:
+        from apex_compat.cli import project
+
+        if args.benchmark:
+            parser.error("--benchmark times kernels, and so takes no PATH")
+        for path in args.paths:
+            if not path.is_file() and not path.is_dir():
+                parser.error(f"{str(path)!r} is not a file or a folder")
+        return project.show(args.paths)
     try:
         import torch  # noqa: F401
     except (ImportError, OSError) as error:

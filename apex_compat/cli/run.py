@@ -34,6 +34,7 @@ def main(arguments: list[str]) -> int:
             args.report,
             not args.no_protect,
             args.trust,
+            args.as_torch,
         )
     except ValueError as error:
         parser.error(str(error))
@@ -78,7 +79,18 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="let torch.load unpickle anything, so that a checkpoint can run arbitrary code",
     )
-    add("--trust", action="append", default=[], metavar="PATH", help="trust a file or folder")
+    add(
+        "--trust",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="the same for one file or folder. It may be repeated",
+    )
+    add(
+        "--as-torch",
+        metavar="VERSION",
+        help="give your own files the values of that release, such as a truncating / on integers",
+    )
     add(
         "--no-restore",
         action="store_true",
@@ -105,7 +117,8 @@ def _split(arguments: list[str]) -> tuple[list[str], list[str]]:
         if _PYTHON_OPTION.match(argument):
             return before, [sys.executable, *arguments[index:]]
         is_report = before[-1:] == ["--report"] and not _looks_like_a_program(argument)
-        if not argument.startswith("-") and not is_report and before[-1:] != ["--trust"]:
+        is_value = is_report or before[-1:] in (["--trust"], ["--as-torch"])
+        if not argument.startswith("-") and not is_value:
             return before, arguments[index:]
     return arguments, []
 

@@ -19,6 +19,8 @@ class Finding(NamedTuple):
 
     offset: int
     message: str
+    #: The heading under which ``doctor`` lists it, if it does.
+    kind: str = ""
 
 
 class Unreadable(Exception):

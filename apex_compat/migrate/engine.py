@@ -24,9 +24,11 @@ def triggered(text: str, rules: Iterable[Rule]) -> list[Rule]:
     return [rule for rule in rules if rule.trigger.search(text)]
 
 
-def plan(text: str, rules: Sequence[Rule], path: Path | None = None) -> Plan:
+def plan(
+    text: str, rules: Sequence[Rule], path: Path | None = None, keep_lines: bool = False
+) -> Plan:
     """Find what ``rules`` make of ``text``. Raises SyntaxError."""
-    source = Source(text, path)
+    source = Source(text, path, keep_lines)
     result = Plan({}, [])
     for rule in rules:
         for node in source.near(rule.trigger):

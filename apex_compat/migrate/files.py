@@ -4,12 +4,14 @@ import codecs
 import io
 import re
 import tokenize
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from apex_compat.migrate import engine, notebook, other_files
 from apex_compat.migrate.edits import Edit, Finding, Unreadable, splice
+from apex_compat.migrate.rule import Rule
 from apex_compat.migrate.rules import RULES
 from apex_compat.migrate.source import parse
 
@@ -26,6 +28,7 @@ _REQUIREMENTS = re.compile(
     r"(?i)(.*(requirements|constraints).*\.(txt|in|pip)|(.*env.*|conda.*|meta)\.ya?ml"
     r"|pyproject\.toml|setup\.cfg|Pipfile)"
 )
+_LINE_END = re.compile(r"\r\n|\r|\n")
 _PYTHON_2 = re.compile(r"print[ \t]+[\w'\">]|except[ \t]+[\w.]+[ \t]*,[ \t]*\w+:")
 
 
@@ -34,6 +37,7 @@ class Note(NamedTuple):
 
     line: int
     message: str
+    kind: str = ""
 
 
 class Outcome(NamedTuple):
@@ -46,10 +50,10 @@ class Outcome(NamedTuple):
     skipped: Note | None = None
 
 
-Reader = Callable[[str, Path], tuple[list[Edit], list[Finding]]]
+Reader = Callable[[str, Path, Sequence[Rule]], tuple[list[Edit], list[Finding]]]
 
 
-def migrate_file(path: Path, verify: bool = False) -> Outcome:
+def migrate_file(path: Path, verify: bool = False, rules: Sequence[Rule] = RULES) -> Outcome:
     """Work out a file's migration without writing it. A file that cannot be read is skipped."""
     try:
         if not reader_for(path):
@@ -58,7 +62,7 @@ def migrate_file(path: Path, verify: bool = False) -> Outcome:
         if path.stat().st_size > limit:
             raise Unreadable(f"larger than {limit >> 20} MB: migrate it by hand if it uses apex")
         before = path.read_bytes()
-        after, findings = migrate_bytes(before, path, verify)
+        after, findings = migrate_bytes(before, path, verify, rules)
     except Unreadable as error:
         return Outcome(path, skipped=Note(error.line, str(error)))
     except RecursionError:
@@ -70,7 +74,7 @@ def migrate_file(path: Path, verify: bool = False) -> Outcome:
     return Outcome(path, before, after, findings)
 
 
-def migrate_bytes(data: bytes, path: Path, verify: bool = True) -> tuple[bytes, tuple[Note, ...]]:
+def migrate_bytes(data: bytes, path: Path, verify: bool = True, rules: Sequence[Rule] = RULES) -> tuple[bytes, tuple[Note, ...]]:
     """The new content of the file ``path`` that holds ``data``, and what is left to do by hand.
 
     With ``verify``, Python that was edited is parsed again. Raises `Unreadable`.
@@ -84,8 +88,9 @@ def migrate_bytes(data: bytes, path: Path, verify: bool = True) -> tuple[bytes, 
         text = data[len(mark) :].decode(encoding, errors)
     except (UnicodeError, LookupError) as error:
         raise Unreadable(_BAD_ENCODING.format(error)) from error
-    edits, findings = reader(text, path)
-    notes = tuple(sorted({Note(_line(text, item.offset), item.message) for item in findings}))
+    edits, findings = reader(text, path, rules)
+    line_ends = [match.end() for match in _LINE_END.finditer(text)] if findings else []
+    notes = tuple(sorted({Note(bisect_right(line_ends, f.offset) + 1, *f[1:]) for f in findings}))
     if not edits:
         return data, notes
     if mark + text.encode(encoding, errors) != data:
@@ -106,9 +111,9 @@ def reader_for(path: Path) -> Reader | None:
     if suffix in _SHELL_SUFFIXES or name.startswith(("Makefile", "Dockerfile")):
         return _shell
     if suffix in _EXTENSION_SUFFIXES:
-        return lambda text, path: other_files.plan_extension(text)
+        return lambda text, path, rules: other_files.plan_extension(text, path)
     if _REQUIREMENTS.fullmatch(name) or (suffix == ".txt" and path.parent.name == "requirements"):
-        return lambda text, path: other_files.plan_requirements(text)
+        return lambda text, path, rules: other_files.plan_requirements(text)
     return None if suffix else _reader_for_script(path)
 
 
@@ -120,12 +125,12 @@ def _reader_for_script(path: Path) -> Reader | None:
     return _shell if re.match(rb"#!.*sh\b", first_line) else None
 
 
-def _shell(text: str, path: Path) -> tuple[list[Edit], list[Finding]]:
+def _shell(text: str, path: Path, rules: Sequence[Rule]) -> tuple[list[Edit], list[Finding]]:
     return other_files.plan_shell(text)
 
 
-def _python(text: str, path: Path) -> tuple[list[Edit], list[Finding]]:
-    rules = engine.triggered(text, RULES)
+def _python(text: str, path: Path, rules: Sequence[Rule]) -> tuple[list[Edit], list[Finding]]:
+    rules = engine.triggered(text, rules)
     if not rules and not _PYTHON_2.search(text):
         return [], []
     try:
@@ -167,8 +172,3 @@ def _verify(text: str) -> None:
     except SyntaxError as error:
         message = f"the rewrite would not parse ({error.msg}): migrate it by hand, and report this"
         raise Unreadable(message, error.lineno or 0) from error
-
-
-def _line(text: str, offset: int) -> int:
-    ends = text.count("\n", 0, offset) + text.count("\r", 0, offset)
-    return ends - text.count("\r\n", 0, offset) + 1

@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from apex_compat.migrate import engine, other_files
 from apex_compat.migrate.edits import Edit, Finding, Unreadable
-from apex_compat.migrate.rules import RULES
+from apex_compat.migrate.rule import Rule
 from apex_compat.migrate.source import parse
 
 __all__ = ["plan"]
@@ -32,7 +32,7 @@ class _Cell(NamedTuple):
     places: list[int]
 
 
-def plan(raw: str, path: Path | None = None) -> tuple[list[Edit], list[Finding]]:
+def plan(raw: str, path: Path | None, rules: Sequence[Rule]) -> tuple[list[Edit], list[Finding]]:
     """The edits and findings for a notebook, with offsets into its JSON."""
     edits: list[Edit] = []
     findings: list[Finding] = []
@@ -45,14 +45,14 @@ def plan(raw: str, path: Path | None = None) -> tuple[list[Edit], list[Finding]]
         if (problem := _syntax_error(python)) is None:
             owners.append((len(code), cell))
             code += python + "\n\n"
-        elif engine.triggered(python, RULES):
+        elif engine.triggered(python, rules):
             message = f"not valid Python 3 ({problem}), so left as it is: fix it and rerun"
             findings.append(_located(Finding(0, message), cell, 0))
 
     def owner(offset: int) -> tuple[_Cell, int]:
         return next((cell, start) for start, cell in reversed(owners) if start <= offset)
 
-    result = engine.plan(code, engine.triggered(code, RULES), path)
+    result = engine.plan(code, engine.triggered(code, rules), path)
     edits += [_in_json(edit, *owner(edit.start)) for edit in result.edits]
     findings += [_located(finding, *owner(finding.offset)) for finding in result.findings]
     return edits, findings
@@ -66,7 +66,8 @@ def _in_json(edit: Edit, cell: _Cell, origin: int) -> Edit:
 def _located(finding: Finding, cell: _Cell, origin: int) -> Finding:
     offset = finding.offset - origin
     line = cell.text.count("\n", 0, offset) + 1
-    return Finding(cell.places[offset], f"cell {cell.number}, line {line}: {finding.message}")
+    message = f"cell {cell.number}, line {line}: {finding.message}"
+    return Finding(cell.places[offset], message, finding.kind)
 
 
 def _syntax_error(text: str) -> str | None:

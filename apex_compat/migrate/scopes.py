@@ -1,11 +1,11 @@
 """What a name in the source stands for: an import, a local value, or a builtin."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from apex_compat.migrate.source import Source
 
-__all__ = ["base_class", "bindings", "dotted_name", "imported_as", "is_bound", "uses", "values_of"]
+__all__ = ["about_values", "base_class", "bindings", "dotted_name", "imported_as", "is_bound", "uses", "values_of"]
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
 
@@ -16,15 +16,29 @@ def _scope_of(source: Source, node: ast.AST) -> ast.AST:
 
 def bindings(source: Source, name: str, at: ast.AST) -> list[ast.AST]:
     """The nodes that bind ``name`` in the innermost scope that ``at`` can see it in."""
-    everywhere = source.binders(name)
+    by_scope = source.once(("binders", name), lambda: _by_scope(source, name))
     scopes = [parent for parent in source.ancestors(at) if isinstance(parent, _SCOPES)]
     for depth, scope in enumerate(scopes):
-        if depth and isinstance(scope, ast.ClassDef):
-            continue
-        if found := [node for node in everywhere if _scope_of(source, node) is scope]:
-            return found
-    # A function may import a name for the whole module, with `global`.
-    return [node for node in everywhere if _declared_global(source, node, name)]
+        if scope in by_scope and not (depth and isinstance(scope, ast.ClassDef)):
+            return by_scope[scope]
+    return by_scope[None]
+
+
+def _by_scope(source: Source, name: str) -> dict[ast.AST | None, list[ast.AST]]:
+    """Under None are those that a function binds for the whole module, with ``global``."""
+    found: dict[ast.AST | None, list[ast.AST]] = {}
+    for node in source.binders(name):
+        found.setdefault(_scope_of(source, node), []).append(node)
+    shared = (nodes for nodes in found.values() if _declared_global(source, nodes[0], name))
+    return found | {None: [node for nodes in shared for node in nodes]}
+
+
+def about_values(
+    source: Source, name: ast.Name, at: ast.AST, question: Callable[[list[ast.expr | None]], bool]
+) -> bool:
+    """Ask a module-level function about `values_of` a name, once for each variable."""
+    key = (question, id(bindings(source, name.id, at)))
+    return source.once(key, lambda: question(values_of(source, name, at)))
 
 
 def _declared_global(source: Source, node: ast.AST, name: str) -> bool:
@@ -59,13 +73,18 @@ def dotted_name(source: Source, node: ast.AST, at: ast.AST | None = None) -> str
         root = root.value
     if not isinstance(root, ast.Name):
         return None
+    binders = bindings(source, root.id, at or node)
+    meaning = source.once(("meaning", id(binders)), lambda: _meaning(source, binders))
+    return meaning and ".".join([meaning, *attributes])
+
+
+def _meaning(source: Source, binders: list[ast.AST]) -> str | None:
     meanings = {
         imported_as(source, binder) if isinstance(binder, ast.alias) else None
-        for binder in bindings(source, root.id, at or node)
+        for binder in binders
         if not isinstance(_assigned(source, binder), ast.Constant)
     }
-    meaning = meanings.pop() if len(meanings) == 1 else None
-    return meaning and ".".join([meaning, *attributes])
+    return meanings.pop() if len(meanings) == 1 else None
 
 
 def base_class(source: Source, node: ast.AST) -> str | None:
@@ -85,8 +104,8 @@ def values_of(source: Source, name: ast.Name, at: ast.AST) -> list[ast.expr | No
 def uses(source: Source, name: str, at: ast.AST) -> Iterator[ast.Name]:
     """Each occurrence of ``name`` in the scope around ``at``, and in the scopes inside it."""
     scope = _scope_of(source, at)
-    for node in source.mentions(name):
-        if isinstance(node, ast.Name) and node.id == name and scope in source.ancestors(node):
+    for node in source.nodes_with(name):
+        if isinstance(node, ast.Name) and scope in source.ancestors(node):
             yield node
 
 

@@ -5,9 +5,9 @@ import bisect
 import re
 import sys
 import warnings
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from apex_compat.migrate.edits import Edit
 
@@ -16,9 +16,13 @@ __all__ = ["ASYNC_STAND_IN", "Source", "parse"]
 #: ``async=`` no longer parses, so the parser sees this name, of the same length, in its place.
 ASYNC_STAND_IN = "_sync"
 
+_T = TypeVar("_T")
 _ASYNC_ARGUMENT = re.compile(r"async(?<!\wasync)(?=\s*=[^=])")
 _COMMA = re.compile(r"(?:[\s\\)]|#[^\r\n]*[\r\n])*(,(?:[ \t]+(?![ \t#]))?)")
 _REST_IS_EMPTY = re.compile(r",?[ \t]*[\r\n]")
+_EVERY_LINE = re.compile(r"\A|(?<=[\r\n])")
+#: A search for one name skips most of a file. For many names, one walk over all of it is quicker.
+_SEARCHES_BEFORE_AN_INDEX = 16
 _LINE_END = re.compile(r"\r\n|\r|\n")
 
 
@@ -34,16 +38,28 @@ def parse(text: str) -> ast.Module:
 
 
 class Source:
-    """One module's text. Offsets count its characters, with line ends as they are in the file."""
+    """One module's text. Offsets count its characters, with line ends as they are in the file.
 
-    def __init__(self, text: str, path: Path | None = None) -> None:
+    Attributes:
+        keep_lines: whether no edit may add a line, as under ``run``, whose tracebacks must be true.
+    """
+
+    def __init__(self, text: str, path: Path | None = None, keep_lines: bool = False) -> None:
         self.text = text
+        self.keep_lines = keep_lines
+        self._known: dict[Hashable, Any] = {}
         self.path = path
         self.tree = parse(text)
         self._line_starts = [0, *(match.end() for match in _LINE_END.finditer(text))]
+        self._searches = 0
         self._parents: dict[ast.AST, ast.AST] = {}
         self._children: dict[ast.AST, list[tuple[int, int, ast.AST]]] = {}
-        self._binders: dict[str, list[ast.AST]] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], _T]) -> _T:
+        """Remember an answer, so that a file with many like calls takes linear time."""
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]  # type: ignore[no-any-return]
 
     def line_at(self, offset: int) -> int:
         return bisect.bisect_right(self._line_starts, offset)
@@ -74,8 +90,10 @@ class Source:
 
     def is_bare(self, argument: ast.AST) -> bool:
         """Whether an argument, other than the first, has no brackets of its own."""
-        before = self.text[: self.start(argument)].rstrip()
-        return isinstance(argument, ast.keyword) or before.endswith(",")
+        end = self.start(argument)
+        while end and self.text[end - 1].isspace():
+            end -= 1
+        return isinstance(argument, ast.keyword) or self.text.endswith(",", 0, end)
 
     def remove_items(self, items: Sequence[ast.AST], unwanted: Container[ast.AST]) -> list[Edit]:
         """Remove some of a list of arguments or imported names, with their commas.
@@ -105,9 +123,10 @@ class Source:
     def separator(self, statement: ast.stmt) -> str:
         """What goes between ``statement`` and a new statement beside it."""
         indent = self._indent(statement)
-        if indent.strip() or self.text.endswith(
+        continued = self.text.endswith(
             ("\\\n", "\\\r\n", "\\\r"), 0, self._line_starts[statement.lineno - 1]
-        ):
+        )
+        if self.keep_lines or continued or indent.strip():
             return "; "
         line_end = _LINE_END.search(self.text, self.start(statement)) or _LINE_END.search(self.text)
         return (line_end[0] if line_end else "\n") + indent
@@ -147,16 +166,28 @@ class Source:
             node = self._parents[node]
             yield node
 
+    def nodes_with(self, name: str) -> list[ast.AST]:
+        """The nodes that bind or read ``name``, in any scope."""
+        return self.once("names", self._index_names).get(name, [])
+
+    def _index_names(self) -> dict[str, list[ast.AST]]:
+        index: dict[str, list[ast.AST]] = {}
+        for node in self.near(_EVERY_LINE):
+            if name := getattr(node, "id", None) or bound_by(node):
+                index.setdefault(name, []).append(node)
+        return index
+
     def binders(self, name: str) -> list[ast.AST]:
         """The nodes that bind ``name``, in any scope."""
-        if name not in self._binders:
-            # `torch.` is on most lines of a model, and binds a name only in an import.
-            pattern = re.compile(rf"{name}\b(?<!\w{name})(?!\.)|import\b")
-            self._binders[name] = [n for n in self.near(pattern) if _bound_by(n) == name]
-        return self._binders[name]
+        self._searches += 1
+        if self._searches > _SEARCHES_BEFORE_AN_INDEX:
+            return [node for node in self.nodes_with(name) if bound_by(node)]
+        # `torch.` is on most lines of a model, and binds a name only in an import.
+        pattern = re.compile(rf"{name}\b(?<!\w{name})(?!\.)|import\b")
+        return [node for node in self.near(pattern) if bound_by(node) == name]
 
 
-def _bound_by(node: ast.AST) -> str | None:
+def bound_by(node: ast.AST) -> str | None:
     match node:
         case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
             return name

@@ -6,7 +6,6 @@ with the builders of `standard`, `tensors` and `arrays`.
 """
 
 import functools
-import inspect
 import os
 import pickle
 from collections.abc import Sequence
@@ -54,19 +53,3 @@ def install(hooks: Hooks, notices: Notices, trust_all: bool, trusted: Sequence[s
     for module in (torch, torch.serialization):
         hooks.patch(module, "load", load)
         hooks.patch(module, "save", save)
-    _guard_downloads(hooks)
-
-
-def _guard_downloads(hooks: Hooks) -> None:
-    """torch.hub passes ``weights_only=False`` for a caller who said nothing. Make it pass None.
-
-    The default is changed in place, since model_zoo and torchvision hold the function itself.
-    """
-    function: Any = inspect.unwrap(torch.hub.load_state_dict_from_url)
-    defaults = function.__defaults__
-    names = list(inspect.signature(function).parameters)[-len(defaults) :]
-    hooks.callback(setattr, function, "__defaults__", defaults)
-    function.__defaults__ = tuple(
-        None if name == "weights_only" else default
-        for name, default in zip(names, defaults, strict=True)
-    )

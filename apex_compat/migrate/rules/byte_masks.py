@@ -1,7 +1,7 @@
 """uint8 masks, which ``masked_fill`` and its kin now refuse.
 
-The source does not show a mask's dtype, so every mask that is not plainly bool is converted.
-Converting a bool mask returns it as it is.
+The source does not show a mask's dtype, so every mask that is not plainly bool goes through
+`apex_compat.masks.as_mask`. That returns a bool mask as it is.
 """
 
 import ast
@@ -30,15 +30,18 @@ def byte_masks(source: Source, call: ast.Call) -> Results:
     # A function of another module, or a method of the user's own, has its own rules.
     expected = 1 if method_name(call) == "masked_select" else 2
     is_method = len(call.args) + len(call.keywords) == expected
-    if not is_function and (not is_method or f"def {method_name(call)}(" in source.text):
+    own = f"def {method_name(call)}("
+    if not is_function and (not is_method or source.once(own, lambda: own in source.text)):
         return
     mask = argument(call, int(is_function), "mask")
     if mask is None:
         return
-    subtracts = isinstance(mask, ast.BinOp) and isinstance(mask.left, ast.Constant)
-    if subtracts and (one_minus := _ONE_MINUS.match(source.text, source.start(mask))):
-        # The same for every dtype, and bool, which comparisons now give, has no subtraction.
-        yield Edit(*one_minus.span(), "")
-        yield source.insert_after(mask, " != 1")
-    else:
-        yield from masks.conversions(source, mask, call)
+    one_minus = _ONE_MINUS.match(source.text, source.start(mask))
+    match mask:
+        # Comparisons now give bool, which has no subtraction.
+        case ast.BinOp(left=ast.Constant(), op=ast.Sub(), right=right) if one_minus:
+            has_brackets = source.start(right) > one_minus.end()
+            if has_brackets or not isinstance(right, ast.BinOp):
+                yield Edit(*one_minus.span(), "~")
+                mask = right
+    yield from masks.conversions(source, mask, call)

@@ -1,9 +1,10 @@
 """``from collections import Iterable``, ``from torch._six import inf`` and their kin."""
 
 import ast
+import re
 from collections.abc import Iterable
 
-from apex_compat._catalog.removed import REMOVED, Removed
+from apex_compat._catalog.removed import REMOVED, REMOVED_MODULES, Removed
 from apex_compat.migrate import scopes
 from apex_compat.migrate.edits import Finding
 from apex_compat.migrate.rule import Results, rule
@@ -16,7 +17,8 @@ _MODULES, _NAMES = ("|".join({name.rpartition(".")[part] for name in REMOVED}) f
 
 
 @rule(
-    rf"from[\s\\]+(?:{_MODULES})[\s\\]+import(?:.*[(\\]|.*\b(?:{_NAMES})\b)|_six",
+    rf"from[\s\\]+(?:{_MODULES})[\s\\]+import(?:.*[(\\]|.*\b(?:{_NAMES})\b)|_six"
+    rf"|(?:from|import)\s+(?:{'|'.join(map(re.escape, REMOVED_MODULES))})\b",
     ast.ImportFrom,
     ast.Import,
 )
@@ -36,6 +38,9 @@ def removed_imports(source: Source, node: ast.ImportFrom | ast.Import) -> Result
             yield Finding(source.start(alias), f"{name} was removed: {removed.fix}")
         elif name == "torch._six" or package == "torch._six.":
             yield Finding(source.start(alias), "torch._six was removed: use the standard library")
+        elif successor := REMOVED_MODULES.get(package[:-1] or name):
+            message = f"{package[:-1] or name} was removed: import it from {successor}"
+            yield Finding(source.start(alias), message)
     if moved:
         yield from _split(source, node, moved)
 

@@ -11,7 +11,12 @@ from apex_compat.migrate.source import Source
 
 __all__ = ["removed_names"]
 
-_ATTRIBUTES = "|".join(sorted({name.rpartition(".")[2] for name in REMOVED}))
+_WORDS = {name.rpartition(".")[2] for name in REMOVED}
+#: These are on too many lines to be looked at, except after their module's name.
+_COMMON = {"Conv2d", "BatchNorm2d", "ConvTranspose2d", "load", "save", "scale", "trace", "wait"}
+_ENDINGS = [name.split(".")[-2:] for name in REMOVED]
+_AFTER_MODULE = [rf"(?<={module}\.){word}" for module, word in _ENDINGS if word in _COMMON]
+_ATTRIBUTES = "|".join([*sorted(_WORDS - _COMMON), *_AFTER_MODULE])
 #: Functions whose call with a single argument means the same in ``torch.linalg``.
 _SAME_IN_LINALG = ("torch.cholesky", "torch.matrix_rank", "torch.qr")
 
@@ -19,7 +24,7 @@ _SAME_IN_LINALG = ("torch.cholesky", "torch.matrix_rank", "torch.qr")
 # `x.float()` and `x.long()` are on most lines of a model, and are never numpy's.
 @rule(rf"\.\s*(?:{_ATTRIBUTES})\b(?!(?<=float|.long|.bool|..int)\(\))", ast.Attribute)
 def removed_names(source: Source, node: ast.Attribute) -> Results:
-    if not isinstance(node.ctx, ast.Load) or not removed_names.trigger.match(f".{node.attr}"):
+    if not isinstance(node.ctx, ast.Load) or node.attr not in _WORDS:
         return
     name = scopes.dotted_name(source, node) or ""
     removed = REMOVED.get(name)

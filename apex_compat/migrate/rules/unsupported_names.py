@@ -41,7 +41,7 @@ def _problem(name: str) -> str | None:
     name = names.to_apex(name).removesuffix(".*")
     if message := names.left_out(name):
         return message
-    if not name.startswith("apex.") or f"{name}.".startswith(("apex.ops.", *_OURS)):
+    if not name.startswith("apex.") or f"{name}.".startswith(("apex.ops.", "apex.masks.", *_OURS)):
         return None
     missing = names.unlisted(name)
     return missing and (

@@ -1,12 +1,22 @@
-"""Removed helpers of torch and torchvision that have no exact successor."""
+"""torch's FFT functions of before 1.8, which held complex numbers as pairs of real ones."""
 
-import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-__all__ = ["irfft", "model_urls", "rfft", "zero_gradients"]
+__all__ = ["fft", "ifft", "irfft", "rfft"]
+
+
+def fft(input: Tensor, signal_ndim: int, normalized: bool = False) -> Tensor:
+    dims, norm = tuple(range(-signal_ndim, 0)), "ortho" if normalized else None
+    return torch.view_as_real(torch.fft.fftn(torch.complex(*input.unbind(-1)), dim=dims, norm=norm))
+
+
+def ifft(input: Tensor, signal_ndim: int, normalized: bool = False) -> Tensor:
+    dims, norm = tuple(range(-signal_ndim, 0)), "ortho" if normalized else None
+    signal = torch.fft.ifftn(torch.complex(*input.unbind(-1)), dim=dims, norm=norm)
+    return torch.view_as_real(signal)
 
 
 def rfft(
@@ -30,20 +40,3 @@ def irfft(
     *leading, last = spectrum.shape[-signal_ndim:]
     sizes = signal_sizes or (*leading, 2 * last - 1 if onesided else last)
     return torch.fft.irfftn(spectrum, tuple(sizes), norm="ortho" if normalized else None)
-
-
-def zero_gradients(x: object) -> None:
-    if isinstance(x, Tensor):
-        if x.grad is not None:
-            x.grad.detach_().zero_()
-    elif isinstance(x, Iterable):
-        for item in x:
-            zero_gradients(item)
-
-
-def model_urls(family: str) -> dict[str, str]:
-    """Where the original ImageNet weights of each model of ``torchvision.models.family`` are."""
-    models = importlib.import_module("torchvision.models")
-    exported = importlib.import_module(f"torchvision.models.{family}").__all__
-    names = models.list_models(include=exported)
-    return {name: models.get_model_weights(name).IMAGENET1K_V1.url for name in names}

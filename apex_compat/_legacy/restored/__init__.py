@@ -1,0 +1,1 @@
+"""Removed functions and classes that have no exact successor. The catalog names each one."""
