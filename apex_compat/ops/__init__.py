@@ -1,6 +1,7 @@
-"""Deformable (DCNv2) and depthwise convolution, for every floating dtype, on the CPU and CUDA."""
+"""Deformable and depthwise convolution, and the stand-ins for extensions that no longer build."""
 
 from .dcn_v2 import DCN, DCNPooling, DCNv2, DCNv2Pooling, dcn_v2_conv, dcn_v2_pooling
+from .deform import deform_conv2d
 from .depthwise import DepthwiseConv3d, depthwise_conv3d
 
 __all__ = [
@@ -11,5 +12,6 @@ __all__ = [
     "DepthwiseConv3d",
     "dcn_v2_conv",
     "dcn_v2_pooling",
+    "deform_conv2d",
     "depthwise_conv3d",
 ]

@@ -1,4 +1,4 @@
-"""Checks of arguments. They read only shapes, so they serve real and fake tensors alike."""
+"""Checks of arguments. All but one read only shapes, so they serve real and fake tensors alike."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -41,17 +41,22 @@ def divides(divisor_name: str, divisor: int, name: str, value: int) -> None:
 
 
 def floating_on_one_device(input: Tensor, **others: Tensor | None) -> None:
-    for name, tensor in {"input": input, **others}.items():
+    floating_beside("input", input, **others)
+
+
+def floating_beside(first_name: str, first: Tensor, /, **others: Tensor | None) -> None:
+    """All the tensors are floating, and on the device of the first."""
+    for name, tensor in {first_name: first, **others}.items():
         if tensor is None:
             continue
         if tensor.dtype not in DTYPES:
             raise ArgumentError(
                 f"{name} is {tensor.dtype}, but must be float16, bfloat16, float32 or float64."
             )
-        if tensor.device != input.device:
+        if tensor.device != first.device:
             raise ArgumentError(
-                f"{name} is on {tensor.device}, but must be on {input.device}, where input is. "
-                "Move it with .to()."
+                f"{name} is on {tensor.device}, but must be on {first.device}, where {first_name} "
+                "is. Move it with .to()."
             )
 
 
@@ -89,6 +94,44 @@ def has_shape(name: str, tensor: Tensor | None, shape: Sequence[int], meaning: s
 
 def has_kernel_size(weight: Tensor, kernel_size: Sequence[int]) -> None:
     has_shape("weight", weight, (*weight.shape[:2], *kernel_size), "it ends in the kernel size")
+
+
+def has_groups(input: Tensor, weight: Tensor, groups: int) -> None:
+    """The operator takes the number of weight groups from the weight, so a wrong one would pass."""
+    has_axes("input", input, "batch", "channels", "height", "width")
+    divides("groups", groups, "input's channels", input.size(1))
+    shape = (*weight.shape[:1], input.size(1) // groups, *weight.shape[2:])
+    meaning = "the input's" if groups == 1 else f"the input's, divided by groups ({groups})"
+    has_shape("weight", weight, shape, f"its in_channels are {meaning}")
+
+
+def can_hold(name: str, result: Tensor, shape: Sequence[int], meaning: str) -> None:
+    """A tensor that the caller allocated can take a result of this shape."""
+    has_shape(name, result, shape, meaning)
+    if result.numel() and any(n > 1 and not result.stride(i) for i, n in enumerate(shape)):
+        raise ArgumentError(
+            f"{name} is an expanded tensor, with strides {list(result.stride())}, so it cannot be "
+            "written to. Pass a clone of it."
+        )
+
+
+def names_an_image(rois: Tensor, images: int) -> None:
+    """Reads the first column of ``rois`` on the host."""
+    strays = rois[:, 0][~((rois[:, 0] >= 0) & (rois[:, 0] < images))]
+    if len(strays):
+        raise ArgumentError(
+            f"rois names image {strays[0].item():g} in its first column, but that must be "
+            f"from 0 to {images - 1}, since input has {images} images."
+        )
+
+
+def named(names: Sequence[str], values: Sequence[Any]) -> dict[str, Any]:
+    """The numbers that end a call of an extension, by name."""
+    if len(values) != len(names):
+        raise TypeError(
+            f"{len(values)} numbers follow the tensors, but {len(names)} must: {', '.join(names)}."
+        )
+    return dict(zip(names, values, strict=True))
 
 
 def window_for(

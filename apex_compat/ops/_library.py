@@ -70,24 +70,25 @@ class Convolution:
         return [stored_as(tensor, gradient) for tensor, gradient, flag in triples if flag]
 
     def _fake_forward(self, *args: Any) -> Tensor:
-        return empty_as(args[0], self._output_shape(self.check(*args), args))
+        return empty_as(args[0], self.output_shape(self.check(*args), args))
 
     def _fake_backward(self, grad: Tensor, *args: Any) -> list[Tensor]:
         _, tensors, wanted = self._check_backward(grad, *args)
         return [empty_as(t, t.shape) for t, flag in zip(tensors, wanted, strict=True) if flag]
 
-    def _output_shape(self, window: Window, args: Sequence[Any]) -> tuple[int, ...]:
+    def output_shape(self, window: Window, args: Sequence[Any]) -> tuple[int, ...]:
         input, weight = args[0], args[len(self.tensors) - 2]
         return (input.size(0), weight.size(0), *window.output_size(input.shape[2:]))
 
     def _check_backward(self, grad: Tensor, *args: Any) -> tuple[Window, Sequence[Any], list[bool]]:
         window, tensors, wanted = self.check(*args[:-1]), args[: len(self.tensors)], args[-1]
         _checks.floating_on_one_device(tensors[0], grad_output=grad)
-        _checks.has_shape("grad_output", grad, self._output_shape(window, args), "the output's")
-        if len(wanted) != len(tensors) or (wanted[-1] and tensors[-1] is None):
+        _checks.has_shape("grad_output", grad, self.output_shape(window, args), "the output's")
+        missing = any(flag and t is None for flag, t in zip(wanted, tensors, strict=False))
+        if len(wanted) != len(tensors) or missing:
             raise _checks.ArgumentError(
                 f"wanted is {wanted}, but must have {len(tensors)} flags, "
-                "and none set for a missing bias."
+                "and none set for a missing bias or mask."
             )
         return window, tensors, wanted
 

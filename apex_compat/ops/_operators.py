@@ -14,7 +14,7 @@ from ._library import Convolution
 def _check_deform(
     input: Tensor,
     offset: Tensor,
-    mask: Tensor,
+    mask: Tensor | None,
     weight: Tensor,
     bias: Tensor | None,
     stride: Sequence[int],
@@ -26,10 +26,9 @@ def _check_deform(
     _checks.has_axes("input", input, "batch", "channels", "height", "width")
     _checks.has_axes("weight", weight, "out_channels", "in_channels", "height", "width")
     batch, channels, *size = input.shape
-    outputs, _, rows, columns = weight.shape
-    _checks.has_shape(
-        "weight", weight, (outputs, channels, rows, columns), "its in_channels are the input's"
-    )
+    outputs, per_group, rows, columns = weight.shape
+    _checks.divides("weight's in_channels", per_group, "input's channels", channels)
+    _checks.divides("the weight groups", channels // per_group, "weight's out_channels", outputs)
     _checks.has_shape("bias", bias, [outputs], "one value per output channel")
     _checks.divides("deformable_groups", groups, "input's channels", channels)
     window = _checks.window_for(input, weight, stride, padding, dilation)
@@ -63,13 +62,14 @@ def _check_depthwise(
     return _checks.window_for(input, weight, stride, padding, dilation)
 
 
-Convolution(
+DEFORM = Convolution(
     "deform_conv2d",
-    ["Tensor input", "Tensor offset", "Tensor mask", "Tensor weight", "Tensor? bias"],
+    ["Tensor input", "Tensor offset", "Tensor? mask", "Tensor weight", "Tensor? bias"],
     "int[2] stride, int[2] padding, int[2] dilation, int deformable_groups",
     _check_deform,
     deform,
-).register()
+)
+DEFORM.register()
 
 Convolution(
     "depthwise_conv3d",

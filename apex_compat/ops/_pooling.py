@@ -1,6 +1,7 @@
 """Deformable position-sensitive RoI pooling, in plain torch."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,13 @@ from torch import Tensor
 from apex_compat._kernels.windows import wide
 
 from . import _checks
+from ._library import no_autocast
 
 #: Older releases fail an internal assertion when only the weights of a bag need a gradient.
 _BAG_NEEDS_TABLE_GRADIENT = torch.__version__ < "2.7"
+_EXTENSION_ORDER = """
+    no_trans spatial_scale output_dim group_size pooled_size part_size sample_per_part trans_std
+""".split()
 
 
 class Pooling(NamedTuple):
@@ -26,6 +31,11 @@ class Pooling(NamedTuple):
     sample_per_part: int
     trans_std: float
 
+    @classmethod
+    def from_extension(cls, values: Sequence[Any]) -> "Pooling":
+        """From the numbers that end a call of a compiled extension, which have another order."""
+        return cls(**_checks.named(_EXTENSION_ORDER, values))
+
 
 class _Axis(NamedTuple):
     """The samples along one axis: [rois, classes, bin row, bin column, sample, neighbour]."""
@@ -38,7 +48,7 @@ class _Axis(NamedTuple):
 def pool(input: Tensor, rois: Tensor, offset: Tensor | None, p: Pooling) -> tuple[Tensor, Tensor]:
     """The pooled bins, and how many samples each kept, as [rois, classes, size, size]."""
     offset = None if p.no_trans else offset
-    _check(input, rois, offset, p)
+    check(input, rois, offset, p)
     batch, _, height, width = input.shape
     rois = rois.detach().to(wide(input.dtype))
     shifts = _shifts(rois, offset, p)
@@ -72,6 +82,27 @@ def pool(input: Tensor, rois: Tensor, offset: Tensor | None, p: Pooling) -> tupl
     return output.to(input.dtype).contiguous(), count
 
 
+@torch.no_grad()
+def forward(input: Tensor, rois: Tensor, offset: Tensor, p: Pooling) -> tuple[Tensor, Tensor]:
+    """`pool` for the extensions: with no graph, and a count for each output channel."""
+    with no_autocast(input.device.type):
+        output, count = pool(input, rois, offset, p)
+    return output, count.repeat_interleave(output.size(1) // count.size(1), dim=1).to(output.dtype)
+
+
+@torch.enable_grad()
+def backward(
+    grad_output: Tensor, input: Tensor, rois: Tensor, offset: Tensor, p: Pooling
+) -> tuple[Tensor, ...]:
+    """The gradients of the input and the offset. The samples are counted again."""
+    sources = [tensor.detach().requires_grad_() for tensor in (input, offset)]
+    with no_autocast(input.device.type):
+        output, _ = pool(sources[0], rois, sources[1], p)
+        _checks.floating_on_one_device(input, grad_output=grad_output)
+        _checks.has_shape("grad_output", grad_output, output.shape, "the output's")
+        return torch.autograd.grad(output, sources, grad_output, materialize_grads=True)
+
+
 def _shifts(rois: Tensor, offset: Tensor | None, p: Pooling) -> Tensor:
     """How many bins each bin moves by: [rois, classes, x or y, size, size]."""
     if offset is None:
@@ -100,7 +131,7 @@ def _round(x: Tensor) -> Tensor:
     return x.trunc() + (2 * x.frac()).trunc()
 
 
-def _check(input: Tensor, rois: Tensor, offset: Tensor | None, p: Pooling) -> None:
+def check(input: Tensor, rois: Tensor, offset: Tensor | None, p: Pooling) -> None:
     _checks.at_least(
         1,
         pooled_size=p.pooled_size,
@@ -118,12 +149,7 @@ def _check(input: Tensor, rois: Tensor, offset: Tensor | None, p: Pooling) -> No
         _check_offset(offset, len(rois), p)
     # A compiled graph cannot look at values. There, a RoI of no image pools to zero.
     if not torch.compiler.is_compiling() and not rois.is_meta:
-        strays = rois[:, 0][~((rois[:, 0] >= 0) & (rois[:, 0] < len(input)))]
-        if len(strays):
-            raise _checks.ArgumentError(
-                f"rois names image {strays[0].item():g} in its first column, but that must be "
-                f"from 0 to {len(input) - 1}, since input has {len(input)} images."
-            )
+        _checks.names_an_image(rois, len(input))
 
 
 def _check_offset(offset: Tensor | None, rois: int, p: Pooling) -> None:

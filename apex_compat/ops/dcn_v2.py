@@ -50,6 +50,8 @@ def dcn_v2_conv(
         per_axis("dilation", dilation, 2),
     )
     _checks.no_tangents([input, offset, mask, weight, bias])
+    if not torch.jit.is_tracing():
+        _checks.has_groups(input, weight, 1)
     return torch.ops.apex_compat.deform_conv2d(
         input, offset, mask, weight, bias, *window, deformable_groups
     )

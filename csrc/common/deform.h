@@ -4,6 +4,9 @@
 //
 // Channels are innermost in the image and in the columns, so each corner is one contiguous read.
 // Fractions and sums are in Wide<T>. Pixels outside the image count as zero and are never touched.
+//
+// The columns are [pixels, slices, taps, slice]. A slice is a run of channels that lies within one
+// deformable group and one weight group, so that the columns of each weight group are contiguous.
 #pragma once
 
 #include "common/base.h"
@@ -12,13 +15,25 @@
 struct Samples {
   const void* image;   // [batch, size[0], size[1], groups, channels]
   const void* offset;  // [pixels, groups, taps, 2], wide
-  const void* mask;    // [pixels, groups, taps], wide
+  const void* mask;    // [pixels, groups, taps], wide. Null stands for ones
   Index first;         // of the pixels, counted through the whole batch
-  int pixels, groups, channels;
+  int pixels, groups, channels, slice;
   int size[2], output_size[2], kernel[2], stride[2], padding[2], dilation[2];
 
   INLINE int taps() const { return kernel[0] * kernel[1]; }
   INLINE Index pixel_stride() const { return Index(groups) * channels; }
+
+  // Where a sample's first channel is in the columns, and how far from there its channel c is.
+  INLINE Index column(Index sample, int tap) const {
+    return (sample - tap) * channels + Index(tap) * slice;
+  }
+  INLINE Index slice_stride() const { return Index(taps()) * slice; }
+  INLINE Index place(int c) const { return c < slice ? c : c / slice * slice_stride() + c % slice; }
+
+  template <class W>
+  INLINE W mask_of(Index sample) const {
+    return mask ? static_cast<const W*>(mask)[sample] : W(1);
+  }
 };
 
 struct SampleArgs {
@@ -31,7 +46,7 @@ struct DifferentiateArgs {
   Samples samples;
   void* columns;  // their gradient, which is replaced by their values
   void* d_offset;
-  void* d_mask;
+  void* d_mask;  // null without a mask
   int team;
 };
 
@@ -84,6 +99,7 @@ template <class W>
 struct Cell {
   int y, x;  // of corner 0
   W down, right, mask;
+  Index column;
   Index at[4];  // each corner's first channel, which is only meaningful if it is inside
   bool inside[4];
 
@@ -94,7 +110,8 @@ struct Cell {
     x = anchor.x + tap_x * s.dilation[1] + along_x.whole;
     down = along_y.fraction;
     right = along_x.fraction;
-    mask = static_cast<const W*>(s.mask)[sample];
+    mask = s.mask_of<W>(sample);
+    column = s.column(sample, tap_y * s.kernel[1] + tap_x);
     const unsigned height = s.size[0], width = s.size[1];
     const bool top = unsigned(y) < height, bottom = unsigned(y + 1) < height;
     const bool left = unsigned(x) < width, beside = unsigned(x + 1) < width;
@@ -138,7 +155,7 @@ INLINE Slopes<V> slopes_of(const Cell<W>& cell, const V (&corner)[4]) {
 
 template <class W>
 INLINE void write_gradients(const DifferentiateArgs& a, Index sample, W mask, Slopes<W> slopes) {
-  static_cast<W*>(a.d_mask)[sample] = slopes.value;
+  if (a.d_mask) static_cast<W*>(a.d_mask)[sample] = slopes.value;
   static_cast<W*>(a.d_offset)[2 * sample] = slopes.down * mask;
   static_cast<W*>(a.d_offset)[2 * sample + 1] = slopes.right * mask;
 }

@@ -26,23 +26,39 @@ INLINE void share_samples(const Samples& samples, int threads, const Visit& visi
   });
 }
 
-// Calls visit(channel, count) for each vector of channels. A constant count makes loads cheap.
+// How the channels of a sample lie in the columns.
+struct Slices {
+  int channels, width;
+  Index stride;
+
+  INLINE explicit Slices(const Samples& s)
+      : channels(s.channels), width(s.slice), stride(s.slice_stride()) {}
+};
+
+// Calls visit(channel, place in the columns, count) for each vector of channels. A constant count
+// makes loads cheap.
 template <class T, class Visit>
-INLINE void each_vector(int channels, const Visit& visit) {
+INLINE void each_vector(Slices slices, const Visit& visit) {
+  Index gap = 0;
   int c = 0;
-  for (; c + kLanes<T> <= channels; c += kLanes<T>) visit(c, kLanes<T>);
-  if (c + kLanes<T> / 2 == channels) visit(c, kLanes<T> / 2);
-  else if (c < channels) visit(c, channels - c);
+  do {
+    const int end = c + slices.width;
+    for (; c + kLanes<T> <= end; c += kLanes<T>) visit(c, c + gap, kLanes<T>);
+    if (c + kLanes<T> / 2 == end) visit(c, c + gap, kLanes<T> / 2);
+    else if (c < end) visit(c, c + gap, end - c);
+    c = end;
+    gap += slices.stride - slices.width;
+  } while (c < slices.channels);
 }
 
-// Writes one sample's columns. Each vector's corners go to see(channel, count, corners) first.
+// Writes one sample's columns. Each vector's corners go to see(place, count, corners) first.
 template <class T, class See>
-INLINE void blend(const T* image, const Cell<Wide<T>>& cell, int channels, Wide<T>* row, See see) {
+INLINE void blend(const T* image, const Cell<Wide<T>>& cell, Slices slices, Wide<T>* row, See see) {
   Vector<T> weights[4];
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) weights[i] = splat(cell.weight(i));
   const auto run = [&](bool all_inside) ALWAYS {
-    each_vector<T>(channels, [&](int c, int count) ALWAYS {
+    each_vector<T>(slices, [&](int c, Index place, int count) ALWAYS {
       Vector<T> corners[4], sum{};
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
@@ -50,8 +66,8 @@ INLINE void blend(const T* image, const Cell<Wide<T>>& cell, int channels, Wide<
             all_inside || cell.inside[i] ? load(image + cell.at[i] + c, count) : Vector<T>{};
         sum = multiply_add(corners[i], weights[i], sum);
       }
-      see(c, count, corners);
-      store(row + c, sum, count);
+      see(place, count, corners);
+      store(row + place, sum, count);
     });
   };
   cell.inside[0] && cell.inside[3] ? run(true) : run(false);
@@ -62,9 +78,9 @@ void deform_sample(const SampleArgs& a, int threads) {
   using W = Wide<T>;
   const T* image = static_cast<const T*>(a.samples.image);
   W* columns = static_cast<W*>(a.columns);
-  const int channels = a.samples.channels;
-  share_samples<W>(a.samples, threads, [=](Index sample, const Cell<W>& cell) ALWAYS {
-    blend(image, cell, channels, columns + sample * channels, [](int, int, const Vector<T>*) {});
+  const Slices slices(a.samples);
+  share_samples<W>(a.samples, threads, [=](Index, const Cell<W>& cell) ALWAYS {
+    blend(image, cell, slices, columns + cell.column, [](Index, int, const Vector<T>*) {});
   });
 }
 
@@ -73,12 +89,12 @@ void deform_differentiate(const DifferentiateArgs& a, int threads) {
   using W = Wide<T>;
   using V = Vector<T>;
   const T* image = static_cast<const T*>(a.samples.image);
-  const int channels = a.samples.channels;
+  const Slices slices(a.samples);
   share_samples<W>(a.samples, threads, [=](Index sample, const Cell<W>& cell) ALWAYS {
-    W* row = static_cast<W*>(a.columns) + sample * channels;
+    W* row = static_cast<W*>(a.columns) + cell.column;
     V sums[4] = {};
-    blend(image, cell, channels, row, [&](int c, int count, const V* corners) ALWAYS {
-      const V grad = load(row + c, count);
+    blend(image, cell, slices, row, [&](Index place, int count, const V* corners) ALWAYS {
+      const V grad = load(row + place, count);
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) sums[i] = multiply_add(corners[i], grad, sums[i]);
     });
@@ -100,16 +116,17 @@ void scatter_to_rows(const ScatterArgs& a, Index top, Index bottom) {
     const Index low = top - image * height, high = bottom - image * height;
     const int begin = larger<Index>(image * area - s.first, 0);
     const int end = smaller<Index>((image + 1) * area - s.first, s.pixels);
-    each_sample<W>(s, begin, end, [&](Index sample, const Cell<W>& cell) ALWAYS {
+    each_sample<W>(s, begin, end, [&](Index, const Cell<W>& cell) ALWAYS {
       if (cell.y + 1 < low || cell.y >= high) return;
-      const W* row = columns + sample * s.channels;
+      const W* row = columns + cell.column;
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
         if (!cell.inside[i] || cell.y + i / 2 < low || cell.y + i / 2 >= high) continue;
         const Vector<W> weight = splat(cell.weight(i));
         W* to = d_image + cell.at[i];
-        each_vector<W>(s.channels, [&](int c, int count) ALWAYS {
-          store(to + c, multiply_add(load(row + c, count), weight, load(to + c, count)), count);
+        each_vector<W>(Slices(s), [&](int c, Index place, int count) ALWAYS {
+          const Vector<W> grad = load(row + place, count);
+          store(to + c, multiply_add(grad, weight, load(to + c, count)), count);
         });
       }
     });

@@ -4,48 +4,15 @@
 // corners in L1. The columns have the image's type, for the tensor cores.
 #include "common/deform.h"
 #include "cuda/block.cuh"
+#include "cuda/pack.cuh"
 #include "cuda/resident.cuh"
 
 constexpr int kThreads = 128;
 
-// Written as an assignment, this store is split into four for some kernels before sm_100.
-INLINE void write_16_bytes(void* to, uint4 words) {
-#if defined(__CUDA_ARCH__)
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
-               :
-               : "l"(__cvta_generic_to_global(to)), "r"(words.x), "r"(words.y), "r"(words.z),
-                 "r"(words.w)
-               : "memory");
-#else
-  *static_cast<uint4*>(to) = words;
-#endif
-}
-
-// kCount channels in one access: 16 bytes, or a single element.
-template <class T, int kCount>
-struct Pack {
-  T values[kCount];
-
-  static INLINE Pack read(const T* from) {
-    if constexpr (kCount == 1) return {{*from}};
-    else return bit_cast<Pack>(*reinterpret_cast<const uint4*>(from));
-  }
-
-  INLINE void write(T* to) const {
-    if constexpr (kCount == 1) *to = values[0];
-    else write_16_bytes(to, bit_cast<uint4>(*this));
-  }
-
-  INLINE Wide<T> operator[](int i) const { return widen(values[i]); }
-};
-
-template <class T>
-constexpr int kPacked = 16 / sizeof(T);
-
 template <class T>
 INLINE bool can_pack(const Samples& s, const void* columns) {
   const Index addresses = reinterpret_cast<Index>(s.image) | reinterpret_cast<Index>(columns);
-  return s.channels % kPacked<T> == 0 && addresses % 16 == 0;
+  return s.slice % kPacked<T> == 0 && addresses % 16 == 0;
 }
 
 // Which team of the grid this thread is in, and its place there.
@@ -79,7 +46,8 @@ INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       corners[i] = cell.inside[i] ? Channels::read(image + cell.at[i] + c) : Channels{};
-    const Channels grad = kSums ? Channels::read(row + c) : Channels{};
+    T* at = row + s.place(c);
+    const Channels grad = kSums ? Channels::read(at) : Channels{};
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
       Wide<T> value = 0;
@@ -90,7 +58,7 @@ INLINE void blend(const Samples& s, const Cell<Wide<T>>& cell, Member me, T* row
       }
       result.values[k] = narrow<T>(value);
     }
-    result.write(row + c);
+    result.write(at);
   }
 }
 
@@ -98,9 +66,9 @@ template <class T, int kCount>
 INLINE void sample_packs(const SampleArgs& a, Member me) {
   using W = Wide<T>;
   const Samples& s = a.samples;
-  each_tap_of<W>(s, me.team, [&](Index sample, const Cell<W>& cell) {
+  each_tap_of<W>(s, me.team, [&](Index, const Cell<W>& cell) {
     W unused[4] = {};
-    blend<T, kCount, false>(s, cell, me, static_cast<T*>(a.columns) + sample * s.channels, unused);
+    blend<T, kCount, false>(s, cell, me, static_cast<T*>(a.columns) + cell.column, unused);
   });
 }
 
@@ -120,7 +88,7 @@ INLINE void differentiate_packs(const DifferentiateArgs& a, Member me) {
   // Spare threads stay, because a shuffle takes the whole warp.
   const bool active = has_work(s, me);
   each_tap_of<W>(s, active ? me.team : 0, [&](Index sample, const Cell<W>& cell) {
-    T* row = static_cast<T*>(a.columns) + sample * s.channels;
+    T* row = static_cast<T*>(a.columns) + cell.column;
     W sums[4] = {};
     if (active) blend<T, kCount, true>(s, cell, me, row, sums);
     Slopes<W> slopes = slopes_of(cell, sums);
@@ -149,15 +117,15 @@ INLINE void deform_scatter(const ScatterArgs& a) {
   const Member me(a.team);
   if (!has_work(s, me)) return;
   W* d_image = static_cast<W*>(a.d_image);
-  each_tap_of<W>(s, me.team, [&](Index sample, const Cell<W>& cell) {
+  each_tap_of<W>(s, me.team, [&](Index, const Cell<W>& cell) {
     if (!cell.touches_image()) return;
-    const T* row = static_cast<const T*>(a.columns) + sample * s.channels;
+    const T* row = static_cast<const T*>(a.columns) + cell.column;
     constexpr int kAhead = 4;  // loads in flight, which no compiler would move above an atomic
     for (int first = me.lane; first < s.channels; first += kAhead * me.size) {
       W grads[kAhead];
 #pragma unroll
       for (int k = 0, c = first; k < kAhead; ++k, c += me.size)
-        grads[k] = c < s.channels ? widen(row[c]) : 0;
+        grads[k] = c < s.channels ? widen(row[s.place(c)]) : 0;
 #pragma unroll
       for (int k = 0, c = first; k < kAhead; ++k, c += me.size)
 #pragma unroll
@@ -207,6 +175,7 @@ INLINE void gather(const GatherArgs& a, Member me, Index key) {
   const Samples& s = a.samples;
   const W* offset = static_cast<const W*>(s.offset);
   for (int c = me.lane * kCount; c < s.channels; c += me.size * kCount) {
+    const T* columns = static_cast<const T*>(a.columns) + s.place(c);
     W sums[kCount] = {};
     bool any = false;
 #pragma unroll 1
@@ -216,10 +185,10 @@ INLINE void gather(const GatherArgs& a, Member me, Index key) {
       for (int i = start[0], end = start[1]; i < end; ++i) {
         const Index sample = a.order[i];
         const Step<W> down(offset[2 * sample]), right(offset[2 * sample + 1]);
-        const W mask = static_cast<const W*>(s.mask)[sample];
+        const W mask = s.mask_of<W>(sample);
         const W weight = corner_weight(corner, down.fraction, right.fraction) * mask;
-        const T* row = static_cast<const T*>(a.columns) + sample * s.channels;
-        const auto grad = Pack<T, kCount>::read(row + c);
+        const int tap = s.slice == s.channels ? 0 : unsigned(sample) % s.taps();
+        const auto grad = Pack<T, kCount>::read(columns + s.column(sample, tap));
 #pragma unroll
         for (int k = 0; k < kCount; ++k) sums[k] = multiply_add(grad[k], weight, sums[k]);
         any = true;

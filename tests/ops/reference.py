@@ -81,6 +81,29 @@ class Deform(Convolution):
 
 
 @dataclass
+class Grouped(Deform):
+    """With weight groups, each with ``outputs`` output channels, and perhaps without a mask."""
+
+    weight_groups: int = 2
+    masked: bool = False
+
+    def tensors(self):
+        input, offset, mask, *_ = super().tensors()
+        sizes = (self.outputs * self.weight_groups, input.size(1) // self.weight_groups)
+        return [input, offset, *[mask] * self.masked, *self.filters(*sizes)]
+
+    def _call(self, function, input, offset, *rest):
+        mask, weight, bias = [*[None] * (not self.masked), *rest, None][:3]
+        return function(input, offset, weight, bias, *self.window, mask)
+
+    def ours(self, *tensors):
+        return self._call(ops.deform_conv2d, *tensors)
+
+    def reference(self, *tensors):
+        return self._call(pytest.importorskip("torchvision.ops").deform_conv2d, *tensors)
+
+
+@dataclass
 class Depthwise(Convolution):
     size: tuple = (3, 4, 5)
     kernel: tuple = (3, 3, 3)

@@ -16,6 +16,7 @@ from .reference import (
     LAYOUTS,
     Deform,
     Depthwise,
+    Grouped,
     assert_agree,
     assert_matches,
     deterministic,
@@ -25,7 +26,11 @@ from .reference import (
     results,
 )
 
-CASES = pytest.mark.parametrize("case", [Deform(), Depthwise()], ids=["deform", "depthwise"])
+CASES = pytest.mark.parametrize(
+    "case",
+    [Deform(), Grouped(groups=1, per_group=4), Depthwise()],
+    ids=["deform", "grouped", "depthwise"],
+)
 
 
 def arranged(case, device, data):
@@ -58,6 +63,26 @@ def test_deform_matches_torchvision_on_any_geometry(
 ):
     case = Deform(*geometry, groups, per_group, outputs, reach)
     budget = dict.fromkeys(["cpu", "gpu"], pixels * 4 * groups * per_group * math.prod(case.kernel))
+    with deterministic(in_order), mock.patch.dict(convolution.COLUMN_BYTES, budget):
+        assert_matches(case, arranged(case, kernel_device, data))
+
+
+@settings(max_examples=25)
+@given(
+    geometry=geometries(spare=(3, 3)),
+    groups=st.sampled_from([(1, 1), (1, 2), (1, 5), (2, 2), (2, 4), (4, 2), (2, 3), (3, 2)]),
+    width=st.sampled_from([1, 2, 3, 4, 8, 12, 16]),
+    masked=st.booleans(),
+    pixels=st.sampled_from([7, 1000]),
+    in_order=st.booleans(),
+    data=st.data(),
+)
+def test_weight_groups_match_torchvision_with_and_without_a_mask(
+    kernel_device, geometry, groups, width, masked, pixels, in_order, data
+):
+    channels = width * math.lcm(*groups)
+    case = Grouped(*geometry, groups[0], channels // groups[0], 2, 1.5, groups[1], masked)
+    budget = dict.fromkeys(["cpu", "gpu"], pixels * 4 * channels * math.prod(case.kernel))
     with deterministic(in_order), mock.patch.dict(convolution.COLUMN_BYTES, budget):
         assert_matches(case, arranged(case, kernel_device, data))
 
@@ -159,7 +184,7 @@ def test_an_expanded_gradient_is_read_through_its_strides(kernel_device, case):
     assert_agree(got, results(case.reference, leaves(tensors, torch.double), ones)[1:], torch.float)
 
 
-@pytest.mark.parametrize("kind", [Deform, Depthwise])
+@pytest.mark.parametrize("kind", [Deform, Grouped, Depthwise])
 def test_an_empty_batch_gives_an_empty_output_and_zero_gradients(kernel_device, kind):
     case = kind(batch=0)
     tensors = leaves(case.tensors(), kernel_device, torch.half)

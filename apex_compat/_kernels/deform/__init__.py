@@ -1,4 +1,4 @@
-"""Modulated deformable convolution (DCNv2)."""
+"""Deformable convolution, with or without a mask (DCNv2 and DCNv1), and with weight groups."""
 
 from .convolution import backward, forward
 from .definition import convolve

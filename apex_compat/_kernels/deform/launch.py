@@ -23,7 +23,7 @@ _SAMPLES = struct(
     "Samples",
     **dict.fromkeys(["image", "offset", "mask"], Pointer),
     first=c_int64,
-    **dict.fromkeys(["pixels", "groups", "channels"], c_int32),
+    **dict.fromkeys(["pixels", "groups", "channels", "slice"], c_int32),
     **dict.fromkeys(["size", "output_size", *Window._fields], c_int32 * 2),
 )
 
@@ -52,11 +52,12 @@ def column_dtype(image: Tensor) -> torch.dtype:
 def _packed(samples: Samples) -> Any:
     _, height, width, groups, channels = samples.image.shape
     return _SAMPLES(
-        *(tensor.data_ptr() for tensor in samples[:3]),
+        *(None if tensor is None else tensor.data_ptr() for tensor in samples[:3]),
         samples.first,
-        samples.mask.size(0),
+        samples.offset.size(0),
         groups,
         channels,
+        samples.width,
         (height, width),
         samples.output_size,
         *samples.window,
@@ -70,8 +71,8 @@ def _launch(backend: Backend, entry: Entry, samples: Samples, pixels: int, **fie
     if entry is _SCATTER:
         shares = max(min(channels, 8), channels // 8)  # eight floats fill a sector of L2
     else:
-        packs, left_over = divmod(channels * image.element_size(), 16)
-        shares = channels if left_over else packs
+        per_pack = 16 // image.element_size()
+        shares = channels if samples.width % per_pack else channels // per_pack
     team = lanes_for(shares, WARP)
     args = pack(entry.args, samples=_packed(samples), team=team, **fields)
     backend.launch(entry, args, (image.dtype,), blocks_for(pixels * groups * team, _THREADS))
@@ -82,7 +83,7 @@ def _sample(backend: Backend, samples: Samples, columns: Tensor) -> None:
 
 
 def _differentiate(
-    backend: Backend, samples: Samples, columns: Tensor, d_offset: Tensor, d_mask: Tensor
+    backend: Backend, samples: Samples, columns: Tensor, d_offset: Tensor, d_mask: Tensor | None
 ) -> None:
     tensors = {"columns": columns, "d_offset": d_offset, "d_mask": d_mask}
     _launch(backend, _DIFFERENTIATE, samples, len(columns), **tensors)
@@ -100,11 +101,11 @@ def _scatter(
 def _gather(backend: Backend, samples: Samples, columns: Tensor, d_image: Tensor) -> None:
     """Sort the samples by the cell they fall in, so that each pixel can sum its own."""
     area = samples.output_size[0] * samples.output_size[1]
-    last = samples.first + len(samples.mask) - 1
+    last = samples.first + len(samples.offset) - 1
     d_image = d_image[samples.first // area : last // area + 1]
     images, height, width, groups, _ = d_image.shape
 
-    keys = d_image.new_empty(samples.mask.numel(), dtype=torch.int64)
+    keys = d_image.new_empty(samples.offset.numel() // 2, dtype=torch.int64)
     args = pack(_KEYS.args, samples=_packed(samples), keys=keys)
     backend.launch(_KEYS, args, (d_image.dtype,), blocks_for(len(columns) * groups, _THREADS))
     keys, order = keys.sort(stable=True)
@@ -116,15 +117,23 @@ def _gather(backend: Backend, samples: Samples, columns: Tensor, d_image: Tensor
 
 
 def _example(
-    device: torch.device, shape: tuple[int, ...], groups: int, dtype: torch.dtype
+    device: torch.device,
+    shape: tuple[int, ...],
+    groups: int,
+    dtype: torch.dtype,
+    weight_groups: int = 1,
 ) -> tuple[Samples, Tensor]:
-    """Most of the samples of a 3x2 filter, and values for their columns."""
+    """Most of the samples of a 3x2 filter, and values for their columns.
+
+    Those with weight groups have no mask.
+    """
     window = Window((3, 2), (1, 2), (1, 0), (1, 2))
     taps = (shape[0], 6 * groups, *window.output_size(shape[2:]))
     image, mask = exact_values(shape, dtype, device), exact_values(taps, dtype, device)
     offset = exact_values((taps[0], 2 * taps[1], *taps[2:]), dtype, device) * 3
-    samples = Samples.of(image, offset, mask, window).part(slice(1, None))
-    return samples, exact_values((len(samples.mask), 6 * shape[1]), column_dtype(image), device)
+    samples = Samples.of(image, offset, mask if weight_groups == 1 else None, window, weight_groups)
+    samples = samples.part(slice(1, None))
+    return samples, exact_values((len(samples.offset), 6 * shape[1]), column_dtype(image), device)
 
 
 def _kernel(native: Any, plain: Any, entries: list[Entry], more_arguments: Any) -> Kernel:
@@ -134,6 +143,8 @@ def _kernel(native: Any, plain: Any, entries: list[Entry], more_arguments: Any) 
             for shape, groups in (((2, 16, 3, 4), 1), ((2, 6, 2, 5), 2)):
                 example = _example(device, shape, groups, dtype)
                 yield (*example, *more_arguments(example[0], (index + groups) % 2 == 0))
+            example = _example(device, (1, 16 if index < 2 else 6, 2, 4), 1, dtype, weight_groups=2)
+            yield (*example, *more_arguments(example[0], index % 2 == 0))
 
     def workload(device: torch.device) -> tuple[Any, ...]:
         example = _example(device, (2, 64, 32, 64), 1, torch.float16)
@@ -150,16 +161,15 @@ def _kernel(native: Any, plain: Any, entries: list[Entry], more_arguments: Any) 
     )
 
 
+def _zero_gradients(samples: Samples, in_order: bool) -> tuple[Tensor | None, ...]:
+    return tuple(None if t is None else torch.zeros_like(t) for t in (samples.offset, samples.mask))
+
+
 SAMPLE = _kernel(_sample, definition.sample, [_SAMPLE], lambda samples, _: ())
-DIFFERENTIATE = _kernel(
-    _differentiate,
-    definition.differentiate,
-    [_DIFFERENTIATE],
-    lambda samples, _: (torch.zeros_like(samples.offset), torch.zeros_like(samples.mask)),
-)
+DIFFERENTIATE = _kernel(_differentiate, definition.differentiate, [_DIFFERENTIATE], _zero_gradients)
 SCATTER = _kernel(
     _scatter,
     definition.scatter,
     [_SCATTER, _KEYS, _GATHER],
-    lambda samples, in_order: (samples.mask.new_ones(samples.image.shape), in_order),
+    lambda samples, in_order: (samples.offset.new_ones(samples.image.shape), in_order),
 )
