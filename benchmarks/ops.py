@@ -1,4 +1,4 @@
-"""Forward plus backward of DCNv2 and depthwise Conv3d in fp16, against their best peers.
+"""Forward plus backward of deformable and depthwise convolution in fp16, against the best peers.
 
 The peers are torchvision's ``deform_conv2d`` and ``F.conv3d``. They run in fp32 on a CPU, where
 that is their fastest dtype, and on a GPU in fp16 as well. ``--kernels`` times each kernel alone.
@@ -27,6 +27,19 @@ DCN = {
     "CenterNet 128>64": (128, 64, 64),
     "CenterNet 64>64": (64, 64, 128),
 }
+# As DCN, then weight groups, deformable groups, and whether there is a mask. The ResNet layers are
+# those of Mask R-CNN's backbones on a 512x512 image.
+DEFORM = {
+    "no mask": (64, 64, 64, 1, 1, False),
+    "4 groups": (64, 64, 64, 4, 1, True),
+    "4 groups, no mask": (64, 64, 64, 4, 1, False),
+    "8 and 8 groups": (64, 64, 64, 8, 8, True),
+    "ResNet res3": (128, 128, 64, 1, 1, False),
+    "ResNeXt 32x4d res3": (256, 256, 64, 32, 1, False),
+    "ResNeXt 32x8d res4": (1024, 1024, 32, 32, 1, False),
+    "4 channels a group": (64, 64, 64, 16, 1, False),
+    "1 channel a group": (64, 64, 64, 64, 1, False),
+}
 # Channels, input size, kernel and stride. The X3D layers are X3D-M's, on 16 frames of 224x224.
 CUBE = (3, 3, 3)
 DEPTHWISE = {
@@ -53,6 +66,23 @@ def dcn_case(batch, channels, outputs, side):
         lambda *tensors: ops.dcn_v2_conv(*tensors, 1, 1, 1, 1),
         lambda x, offset, mask, *filters: deform_conv2d(x, offset, *filters, padding=1, mask=mask),
     )
+
+
+def deform_case(batch, channels, outputs, side, groups, deformable_groups, masked):
+    per_group, taps = channels // groups, 9 * deformable_groups
+    tensors = [
+        torch.randn(batch, channels, side, side),
+        2 * torch.randn(batch, 2 * taps, side, side),
+        torch.randn(outputs, per_group, 3, 3) / (9 * per_group) ** 0.5,
+        *[torch.rand(batch, taps, side, side)] * masked,
+    ]
+
+    def through(function):
+        return lambda x, offset, weight, mask=None: function(
+            x, offset, weight, padding=1, mask=mask
+        )
+
+    return tensors, through(ops.deform_conv2d), through(deform_conv2d)
 
 
 def depthwise_case(batch, channels, size, kernel, stride):
@@ -168,7 +198,11 @@ def main():
     if options.kernels:
         time_kernels(options)
         return
-    for title, case, shapes in (("DCNv2", dcn_case, DCN), ("depthwise", depthwise_case, DEPTHWISE)):
+    for title, case, shapes in (
+        ("DCNv2", dcn_case, DCN),
+        ("deform_conv2d", deform_case, DEFORM),
+        ("depthwise", depthwise_case, DEPTHWISE),
+    ):
         print(f"{title}, batch {options.batch}")
         for name, shape in shapes.items():
             if options.only in f"{title} {name}":

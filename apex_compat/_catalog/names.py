@@ -36,6 +36,10 @@ _PROVIDED = {
     "apex.contrib": "",
     "apex.contrib.clip_grad": "clip_grad_norm_",
     "apex.contrib.clip_grad.clip_grad": "clip_grad_norm_",
+    "apex.contrib.group_norm": "GroupNorm",
+    "apex.contrib.group_norm.group_norm": (
+        "GroupNorm cuda_group_norm_nhwc_one_pass cuda_group_norm_nhwc_two_pass"
+    ),
     "apex.contrib.layer_norm": "FastLayerNorm",
     "apex.contrib.layer_norm.layer_norm": "FastLayerNorm FastLayerNormFN",
     "apex.contrib.optimizers": "FP16_Optimizer FusedAdam FusedLAMB",
@@ -116,7 +120,6 @@ LEFT_OUT = {
     "apex.contrib.fmha": _ATTENTION,
     "apex.contrib.focal_loss": "torchvision.ops.sigmoid_focal_loss",
     "apex.contrib.gpu_direct_storage": "torch.cuda.gds",
-    "apex.contrib.group_norm": "torch.nn.GroupNorm",
     "apex.contrib.groupbn": "torch.nn.BatchNorm2d or torch.nn.SyncBatchNorm in channels_last",
     "apex.contrib.index_mul_2d": "a[index] * b with torch.compile",
     "apex.contrib.multihead_attn": f"torch.nn.MultiheadAttention or {_ATTENTION}",
@@ -130,10 +133,7 @@ LEFT_OUT = {
     "fast_layer_norm": "apex_compat.contrib.layer_norm",
     "fused_dense_cuda": "apex_compat.fused_dense",
     "fused_rotary_positional_embedding": "plain torch operations with torch.compile",
-    "fused_weight_gradient_mlp_cuda": "torch.addmm",
     "mlp_cuda": "apex_compat.mlp",
-    "scaled_masked_softmax_cuda": _ATTENTION,
-    "scaled_upper_triang_masked_softmax_cuda": _ATTENTION,
 }
 
 

@@ -13,7 +13,7 @@ from apex_compat._catalog import absent, names
 from apex_compat._legacy.hooks import Hooks, SearchPath, find_after
 from apex_compat._legacy.notices import Notices
 
-__all__ = ["alias_spec", "describe", "forget_aliases", "install"]
+__all__ = ["alias_spec", "describe", "forget_aliases", "give_name", "install"]
 
 #: apex kept this version number for its whole life.
 _METADATA = "Metadata-Version: 2.1\nName: apex\nVersion: 0.1\nSummary: Served by apex_compat\n"
@@ -55,6 +55,16 @@ def alias_spec(name: str, real_name: str) -> ModuleSpec | None:
     spec.submodule_search_locations = real.submodule_search_locations
     spec.has_location = real.has_location
     return spec
+
+
+def give_name(alias: str, real: str) -> None:
+    """Import the module ``real``, and enter it in ``sys.modules`` as ``alias`` too."""
+    sys.modules[alias] = importlib.import_module(real)
+    # A first import of a submodule also sets it on its package, which would replace an object of
+    # the same name there, such as `amp._amp_state`. So those loaded by now are named too.
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{real}."):
+            sys.modules.setdefault(alias + name.removeprefix(real), module)
 
 
 def describe(spec: ModuleSpec) -> str:
@@ -108,13 +118,7 @@ class _AliasLoader:
         """The blank module is only a placeholder. Returning ours would overwrite its spec."""
 
     def exec_module(self, placeholder: ModuleType) -> None:
-        alias, real = placeholder.__name__, self._real.name
-        sys.modules[alias] = importlib.import_module(real)
-        # A first import of a submodule also sets it on its package, which would replace an object
-        # of the same name there, such as `amp._amp_state`. So those loaded by now are named too.
-        for name, module in list(sys.modules.items()):
-            if name.startswith(f"{real}."):
-                sys.modules.setdefault(alias + name.removeprefix(real), module)
+        give_name(placeholder.__name__, self._real.name)
 
     def get_code(self, name: str) -> CodeType:
         """For ``python -m apex.parallel.multiproc``."""

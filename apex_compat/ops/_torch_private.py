@@ -1,5 +1,6 @@
 """The private names of torchvision that the stand-ins use. It is imported only when needed."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ def torchvision_operator(name: str) -> Any:
     way to them would run the forward pass a second time.
     """
     try:
-        import torchvision
+        torchvision = importlib.import_module("torchvision")
     except ImportError as error:
         raise ImportError(
             f"The stand-in for maskrcnn-benchmark's _C takes {name} from torchvision, which cannot "
