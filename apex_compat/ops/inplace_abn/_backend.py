@@ -65,8 +65,7 @@ def forward(
     activation = _steps.invertible(activation, activation_param)
     affine = Affine.of(x, weight, bias, eps)
     with no_autocast(x.device.type):
-        slope = affine.slope(var, eps)
-        _steps.overwrite(x, mean, slope, affine.shift, activation, activation_param)
+        _steps.overwrite(x, mean, var, affine, eps, activation, activation_param)
 
 
 @torch.no_grad()

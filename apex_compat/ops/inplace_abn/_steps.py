@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from apex_compat._kernels.windows import stored_as, wide
+from apex_compat._kernels.windows import dense, stored_as, wide
 
 from .. import _checks
 
@@ -37,7 +37,7 @@ class Affine(NamedTuple):
     def of(cls, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> "Affine":
         zeros = x.new_zeros(x.size(1), dtype=wide(x.dtype))
         gain = zeros + 1 if weight is None else weight.to(zeros.dtype).abs() + eps
-        return cls(gain, zeros if bias is None else bias.to(zeros.dtype))
+        return cls(gain, zeros if bias is None else dense(bias, zeros.dtype))
 
     def slope(self, var: Tensor, eps: float) -> Tensor:
         """dz/dx at fixed statistics."""
@@ -85,15 +85,22 @@ def statistics(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def overwrite(
-    x: Tensor, mean: Tensor, slope: Tensor, shift: Tensor, activation: Activation, param: float
+    x: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    affine: Affine,
+    eps: float,
+    activation: Activation,
+    param: float,
 ) -> None:
     """Replace x by y."""
-    offset = shift - mean.to(slope.dtype) * slope
-    torch.addcmul(along_channels(offset, x), x, along_channels(slope, x), out=x)
+    mean, var = (dense(values, affine.gain.dtype) for values in (mean, var))
+    z = F.batch_norm(x, mean, var, *affine, training=False, eps=eps)
     if activation is Activation.LeakyReLU:
-        F.leaky_relu_(x, param)
+        F.leaky_relu_(z, param)
     elif activation is Activation.ELU:
-        F.elu_(x, param)
+        F.elu_(z, param)
+    x.copy_(z)
 
 
 def undo_activation(
@@ -113,14 +120,25 @@ def undo_activation(
 
 def sums(z: Tensor, dz: Tensor, affine: Affine) -> tuple[Tensor, Tensor]:
     """Each channel's sum of dz, and of dz times the normalized input."""
+    return local_gradients(z, dz, affine, None)[1:]
+
+
+def local_gradients(
+    z: Tensor, dz: Tensor, affine: Affine, slope: Tensor | None
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    """Given a ``slope``, the input's gradient through this batch's statistics. Then `sums`.
+
+    These are the gradients of a batch norm of z, whose mean is the shift and whose deviation is the
+    gain, so torch's fused kernel gives them.
+    """
     if z.numel() == 0:
-        return torch.zeros_like(affine.gain), torch.zeros_like(affine.gain)
-    # With the shift as the mean and the gain as the deviation, these are a batch norm's gradients.
-    _, of_product, of_dz = torch.ops.aten.native_batch_norm_backward(
-        dz, z, affine.gain, None, None, affine.shift.contiguous(), 1 / affine.gain,
-        True, 0.0, [False, True, True],
+        return torch.empty_like(z), torch.zeros_like(affine.gain), torch.zeros_like(affine.gain)
+    weight = affine.gain if slope is None else affine.gain * slope
+    d_x, of_product, of_dz = torch.ops.aten.native_batch_norm_backward(
+        dz, z, weight, None, None, affine.shift, 1 / affine.gain,
+        True, 0.0, [slope is not None, True, True],
     )  # fmt: skip
-    return of_dz, of_product
+    return d_x, of_dz, of_product
 
 
 def input_gradient(

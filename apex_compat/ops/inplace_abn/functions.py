@@ -149,7 +149,7 @@ class _InPlace(torch.autograd.Function):
     ) -> Tensor:
         affine = Affine.of(x, weight, bias, options.eps)
         slope = affine.slope(var, options.eps)
-        _steps.overwrite(x, mean, slope, affine.shift, options.activation, options.param)
+        _steps.overwrite(x, mean, var, affine, options.eps, options.activation, options.param)
         ctx.mark_dirty(x)
         ctx.save_for_backward(x, weight, bias, slope, count)
         ctx.options = options
@@ -160,23 +160,23 @@ class _InPlace(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         y, weight, bias, slope, count = _saved(ctx)
         options, wanted = ctx.options, ctx.needs_input_grad
-        d_x = d_weight = d_bias = None
         with no_autocast(y.device.type):
             affine = Affine.of(y, weight, bias, options.eps)
             z, dz = _steps.undo_activation(y, grad, options.activation, options.param)
-            if options.training or wanted[1] or wanted[2]:
-                of_dz, of_product = _steps.sums(z, dz, affine)
-                d_weight = torch.where(weight < 0, -of_product, of_product) if wanted[1] else None
-                d_bias = of_dz if wanted[2] else None
-            out = torch.empty_like(dz) if dz is grad else dz
-            if wanted[0] and options.training:
-                totals = torch.stack([of_dz, of_product])
+            is_local = wanted[0] and options.training and not options.shared
+            d_x, of_dz, of_product = _steps.local_gradients(
+                z, dz, affine, slope if is_local else None
+            )
+            if wanted[0] and not is_local:
+                out = torch.empty_like(dz) if dz is grad else dz
                 if options.shared:
+                    totals = torch.stack([of_dz, of_product])
                     dist.all_reduce(totals, group=options.group)
-                d_x = _steps.input_gradient(z, dz, affine, slope, totals / count, out)
-            elif wanted[0]:
-                d_x = torch.mul(dz, _steps.along_channels(slope, dz), out=out)
-        return d_x, d_weight, d_bias, None, None, None, None
+                    d_x = _steps.input_gradient(z, dz, affine, slope, totals / count, out)
+                else:
+                    d_x = torch.mul(dz, _steps.along_channels(slope, dz), out=out)
+        d_weight = torch.where(weight < 0, -of_product, of_product) if wanted[1] else None
+        return d_x, d_weight, of_dz if wanted[2] else None, None, None, None, None
 
 
 def _saved(ctx: Any) -> Any:
