@@ -13,8 +13,10 @@ pytestmark = pytest.mark.slow
 MIGRATIONS = Path(__file__).parents[2] / "migrations"
 
 
-@pytest.mark.parametrize("name", ["centernet_dcn", "x3d_depthwise"])
+@pytest.mark.parametrize("name", ["centernet_dcn", "maskrcnn_fork", "x3d_depthwise"])
 def test_mixed_precision_follows_the_fp32_loss_curve(name, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(MIGRATIONS / name)
+
     def losses(level):
         amp._amp_state.reset()
         monkeypatch.setattr(sys, "argv", ["train.py", "--opt-level", level])

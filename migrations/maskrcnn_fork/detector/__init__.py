@@ -1,0 +1,1 @@
+"""A small fork of maskrcnn-benchmark, under a name of its own."""
