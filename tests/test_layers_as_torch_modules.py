@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from apex_compat.contrib.group_norm import GroupNorm
 from apex_compat.contrib.layer_norm import FastLayerNorm
 from apex_compat.fused_dense import FusedDense, FusedDenseGeluDense
 from apex_compat.mlp import MLP
@@ -29,6 +30,7 @@ SCRIPTABLE = {
     "rms_norm_without_weights": lambda: FusedRMSNorm(4, elementwise_affine=False),
     "rms_norm_memory_efficient": lambda: MixedFusedRMSNorm(4, memory_efficient=True),
     "fast_layer_norm": lambda: FastLayerNorm(4),
+    "group_norm": lambda: GroupNorm(1, 4, act="silu"),
     "dense": lambda: FusedDense(4, 2, bias=False),
     "dense_gelu_dense": lambda: FusedDenseGeluDense(4, 3, 2),
 }

@@ -41,8 +41,8 @@ def test_a_module_that_was_left_out_names_its_replacement(installed):
         from apex import pyprof  # noqa: F401
     with pytest.raises(ImportError, match="Megatron"):
         import apex.transformer.functional
-    with pytest.raises(ImportError, match=r"torch\.addmm"):
-        import fused_weight_gradient_mlp_cuda  # noqa: F401
+    with pytest.raises(ImportError, match=r"apex_compat\.mlp"):
+        import mlp_cuda  # noqa: F401
     with pytest.raises(ModuleNotFoundError, match=r"apex\.typo"):
         import apex.typo  # noqa: F401
 

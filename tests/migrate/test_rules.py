@@ -205,7 +205,7 @@ REPORTED = [
     ("from apex.contrib import sparsity", 1, "torchao"),
     ("import apex_compat as apex\n\napex.pyprof.nvtx.init()", 3, "torch.profiler"),
     ("from apex_compat.optimizers import FusedLion", 1, "apex.optimizers.FusedLion"),
-    ("import fused_weight_gradient_mlp_cuda", 1, "torch.addmm"),
+    ("import mlp_cuda", 1, "apex_compat.mlp"),
     ("import importlib\nimportlib.import_module(f'apex.{x}')", 2, "computed"),
     ("__import__('amp_C')", 1, "import_module"),
     ("run(['python', '-m', 'apex.parallel.multiproc'])", 1, "apex_compat.parallel.multiproc"),
