@@ -102,7 +102,7 @@ PROVIDED = {module: tuple(sorted(names.split())) for module, names in _PROVIDED.
 
 #: What this package adds to apex's modules.
 _ADDED = {
-    "apex": ("install", "uninstall"),
+    "apex": ("install", "protect", "uninstall"),
     "apex.amp": ("Report", "autocast", "keep_fp32", "report", "restore"),
 }
 

@@ -11,12 +11,13 @@ def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
 
     The product is never rounded to 16 bits, which a sum over a whole batch can overflow.
     """
+    single = len(total) == 1
+    if single:
+        total, a, b = total[0], a[0], b[0]
     if a.dtype is b.dtype and total.dtype is torch.float32 and _multiplies_into_fp32(a):
-        total += torch.bmm(a, b, out_dtype=total.dtype)
-    elif len(total) == 1:
-        total[0].addmm_(a[0].to(total.dtype), b[0].to(total.dtype))
+        total += (torch.mm if single else torch.bmm)(a, b, out_dtype=total.dtype)
     else:
-        total.baddbmm_(a.to(total.dtype), b.to(total.dtype))
+        (total.addmm_ if single else total.baddbmm_)(a.to(total.dtype), b.to(total.dtype))
 
 
 def _multiplies_into_fp32(half: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """Serves ``amp_C``, DCNv2 and the other compiled extensions under the names that old code uses."""
 
 import functools
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -97,7 +97,7 @@ def _fork_of(ours: ModuleType, name: str, added: Sequence[str]) -> ModuleType:
 
     Forks read them at import, as in ``ml_nms = _C.ml_nms``, and most models never call them.
     """
-    fork = ModuleType(name, ours.__doc__)
+    fork = importlib.util.module_from_spec(ModuleSpec(name, None))
     vars(fork).update({key: getattr(ours, key) for key in (*ours.__all__, "__getattr__")})
     for function in added:
         setattr(fork, function, _refusal(name, function, ours.__name__))

@@ -1,4 +1,4 @@
-"""The private names of torchvision that the stand-ins use. It is imported only when needed."""
+"""The private names of torch and torchvision that only the stand-ins use."""
 
 import importlib
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 import torch
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._base is not None
+
+
 def torchvision_operator(name: str) -> Any:
-    """One of torchvision's compiled operators.
+    """One of torchvision's compiled operators. torchvision is imported only now.
 
     The backward halves, ``_roi_align_backward`` and ``_roi_pool_backward``, are private. The public
     way to them would run the forward pass a second time.

@@ -56,16 +56,17 @@ class Detector(nn.Module):
         loss = FocalLoss.apply(logits.flatten(0, 1), inside.flatten().int()).sum() / inside.sum()
         loss = loss + F.smooth_l1_loss(reach[inside].float(), wanted[inside] / STRIDE)
 
-        # The second stage names the best proposals, and the true box.
+        # The second stage names the best proposals and the true box, each as far as it overlaps.
         reach = reach.detach().float().relu() * STRIDE
         proposals = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1)
-        rois, classes = [], []
+        rois, classes, one_hot = [], [], torch.eye(CLASSES + 1, device=images.device)
         for image, (found, scores) in enumerate(zip(proposals, logits.detach(), strict=True)):
             kept = nms(found, scores[:, 0], 0.5)
             best = kept[scores[kept, 0].argsort(descending=True)[:PROPOSALS]]
             found = torch.cat([found[best], boxes[image, None]])
             rois.append(F.pad(found, (1, 0), value=image))
-            classes.append(labels[image] * (overlap(found, boxes[image]) > 0.4))
+            share = overlap(found, boxes[image])[:, None]
+            classes.append(torch.lerp(one_hot[0], one_hot[labels[image]], share))
         pooled = Align.apply(features, torch.cat(rois), 1 / STRIDE, 3)
         return loss + F.cross_entropy(
             self.classifier(pooled.flatten(1)).float(), torch.cat(classes)

@@ -206,6 +206,17 @@ def test_a_wrong_call_changes_nothing(options, x, says):
     assert_close((x, layer.state_dict()), (before, trained().state_dict()), rtol=0, atol=0)
 
 
+def test_a_view_is_overwritten_only_if_autograd_allows_it():
+    layer, leaf = trained(), torch.randn(8, 3, requires_grad=True)
+    for view in (leaf[:4], leaf.clone().chunk(2)[0]):
+        before = view.detach().clone()
+        with pytest.raises(RuntimeError, match="view"):
+            layer(view)
+        assert torch.equal(view, before)
+    got = results(lambda x: layer(x.clone()[2:]), [leaf])
+    assert_close(got, results(lambda x: layer(x[2:].clone()), [leaf]))
+
+
 def test_the_function_needs_statistics_to_evaluate():
     with pytest.raises(ValueError, match="unless training"):
         functions.inplace_abn(torch.randn(4, 3), None, None, None, None, False)

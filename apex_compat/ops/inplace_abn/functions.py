@@ -12,6 +12,7 @@ from apex_compat.parallel._shared_statistics import gather_statistics
 
 from .. import _checks, _lacking
 from .._library import no_autocast
+from .._torch_private import is_view
 from . import _steps
 from ._steps import Activation, Affine
 
@@ -131,6 +132,9 @@ def _check_input(x: Tensor, options: _Options) -> None:
             f"x has shape {list(x.shape)}, but training needs more than one sample in each "
             "channel. Use a larger batch, or drop the last one of each epoch."
         )
+    if x.requires_grad and torch.is_grad_enabled() and is_view(x):
+        # Autograd forbids edits of some views, but would tell a Function only after its write.
+        x[:0].zero_()
 
 
 class _InPlace(torch.autograd.Function):
