@@ -32,6 +32,7 @@ def make_step(device):
         x = batch["x"]
         for layer in layers:
             x = torch.tanh(layer(x)).masked_fill(batch["mask"], 0)
+            x += 1
         optimizer.zero_grad()
         x[:2].view(-1).square().mean().backward()
         optimizer.step()

@@ -251,14 +251,18 @@ _AFFINE = _in(_TRANSFORMS, "RandomAffine.__init__ functional.affine")
 _ROTATION = _in(_TRANSFORMS, "RandomRotation.__init__ functional.rotate")
 
 KEYWORDS = (
-    Keyword(tuple(f"torch.optim.lr_scheduler.{s}.__init__" for s in _SCHEDULERS.split()), "verbose"),
+    Keyword(
+        tuple(f"torch.optim.lr_scheduler.{s}.__init__" for s in _SCHEDULERS.split()), "verbose"
+    ),
     Keyword(("torch.nn.ParameterList.__init__",), "parameters", "values"),
     Keyword(_AFFINE + _ROTATION, "resample", "interpolation"),
     Keyword(_AFFINE, "fillcolor", "fill"),
     Keyword(("torchvision.utils.make_grid",), "range", "value_range"),
     Keyword(("torchvision.datasets.folder.make_dataset",), "dir", "directory"),
-    Keyword(("torchvision.ops.FrozenBatchNorm2d.__init__",), "n", "num_features"),
-    Keyword(_in("numpy", "nanpercentile nanquantile percentile quantile"), "interpolation", "method"),
+    Keyword(("torchvision.ops.misc.FrozenBatchNorm2d.__init__",), "n", "num_features"),
+    Keyword(
+        _in("numpy", "nanpercentile nanquantile percentile quantile"), "interpolation", "method"
+    ),
 )
 
 CHANGES = (
@@ -314,7 +318,9 @@ CHANGES = (
         "floor_divide",
         (*_in(_T, "__floordiv__ floor_divide"), "torch.floor_divide"),
     ),
-    Change("so does a number `//` a tensor", (1, 12), "floor_over", _in(_T, "__rfloordiv__")),
+    Change(
+        "a number `//` a tensor rounds toward zero", (1, 12), "floor_over", _in(_T, "__rfloordiv__")
+    ),
     Change(
         "`zero_grad()` leaves zeros, so that momentum and decay still move unused parameters",
         (1, 13),

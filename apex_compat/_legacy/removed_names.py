@@ -12,7 +12,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from apex_compat._catalog.removed import MEMBERS, REMOVED, REMOVED_MODULES, Removed
+from apex_compat._catalog.removed import EMPTIED_MODULES, MEMBERS, REMOVED, REMOVED_MODULES, Removed
 from apex_compat._legacy import _torch_private, callers, targets
 from apex_compat._legacy.hooks import Hooks, SearchPath, find_after
 from apex_compat._legacy.notices import Notices
@@ -23,7 +23,8 @@ __all__ = ["install"]
 def install(hooks: Hooks, notices: Notices) -> None:
     restorer = _Restorer(hooks, notices)
     hooks.add_finder(_RemovedModuleFinder(restorer))
-    for module in dict.fromkeys(name.rpartition(".")[0] for name in (*REMOVED, *REMOVED_MODULES)):
+    parents = (name.rpartition(".")[0] for name in (*REMOVED, *REMOVED_MODULES))
+    for module in dict.fromkeys([*parents, *EMPTIED_MODULES]):
         if module not in ("", "torch", *REMOVED_MODULES):
             targets.when_present(hooks, module, restorer.serve)
     hooks.when_imported("torch", restorer.serve_torch)
@@ -37,8 +38,8 @@ class _Restorer:
         self.hooks = hooks
         self._notices = notices
 
-    def serve(self, module: ModuleType, successor: str = "") -> None:
-        """``successor`` is the module that now has a removed module's names."""
+    def serve(self, module: ModuleType) -> None:
+        successor = (REMOVED_MODULES | EMPTIED_MODULES).get(module.__name__)
         previous = vars(module).get("__getattr__")
 
         def __getattr__(attribute: str) -> Any:
@@ -49,10 +50,10 @@ class _Restorer:
                 return vars(module)[attribute]
             if name in REMOVED_MODULES:
                 return importlib.import_module(name)
-            if successor and not attribute.startswith("__"):
-                value = getattr(importlib.import_module(successor), attribute)
-                self._announce(module.__name__, f"use {successor}")
-                return value
+            home = importlib.import_module(successor) if successor else None
+            if home and not attribute.startswith("__") and hasattr(home, attribute):
+                self._announce(name, f"take it from {successor}")
+                return getattr(home, attribute)
             if previous:
                 return previous(attribute)
             message = f"module {module.__name__!r} has no attribute {attribute!r}"
@@ -123,7 +124,7 @@ class _RemovedModuleFinder:
         if successor:
             names += [n for n in vars(importlib.import_module(successor)) if not n.startswith("_")]
         vars(module)["__all__"] = names
-        self._restorer.serve(module, successor)
+        self._restorer.serve(module)
         package, _, name = module.__name__.rpartition(".")
         if package:
             hooks.patch(sys.modules[package], name, module)

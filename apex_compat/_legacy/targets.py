@@ -47,7 +47,7 @@ def wrap(hooks: Hooks, name: str, make: Callable[[Function], Function]) -> None:
             wrapper.__module__ = owner.__module__ if is_method else path
             wrapper.__qualname__ = f"{owner.__name__}.{attribute}" if is_method else attribute
         if path == "numpy":
-            wrapper = _NumpyFunction(original, wrapper)
+            wrapper = _as_numpy_function(original, wrapper)
         elif path.startswith("torch"):
             _torch_private.stand_for(hooks, sys.modules["torch"], wrapper, original)
         patches = Patches()
@@ -61,13 +61,13 @@ def wrap(hooks: Hooks, name: str, make: Callable[[Function], Function]) -> None:
     when_present(hooks, path, replace)
 
 
-class _NumpyFunction(functools.partial):  # type: ignore[type-arg]
-    """It equals the original, since numba and array libraries keep tables keyed by function."""
+def _as_numpy_function(original: Function, wrapper: Function) -> Any:
+    own_class = type(original.__name__, (_NumpyFunction,), {"__call__": staticmethod(wrapper)})
+    return functools.update_wrapper(own_class(), original)
 
-    def __new__(cls, original: Function, wrapper: Function) -> Any:
-        self = super().__new__(cls, wrapper)
-        vars(self).update(getattr(original, "__dict__", {}))
-        return functools.update_wrapper(self, original)
+
+class _NumpyFunction:
+    """It equals the original, since numba and array libraries keep tables keyed by function."""
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is vars(self)["__wrapped__"]
@@ -77,6 +77,3 @@ class _NumpyFunction(functools.partial):  # type: ignore[type-arg]
 
     def __reduce__(self) -> Any:
         return vars(self)["__name__"]
-
-    def __get__(self, instance: object, owner: object = None) -> Any:
-        return self  # as a class attribute it stays unbound, like the original

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-__all__ = ["Edit", "Finding", "Unreadable", "splice"]
+__all__ = ["Edit", "Finding", "Kind", "Unreadable", "splice"]
 
 
 class Edit(NamedTuple):
@@ -14,12 +14,22 @@ class Edit(NamedTuple):
     text: str
 
 
+class Kind:
+    """The headings of ``doctor PATH``."""
+
+    RESTORED = "`run` restores or serves"
+    OPTION = "May need an option of `run`"
+    LIBRARY = "Needs an older library"
+    EXTENSION = "Will not build"
+    EDIT = "Needs an edit"
+
+
 class Finding(NamedTuple):
     """Something at a character offset that needs a person, with the next step."""
 
     offset: int
     message: str
-    #: The heading under which ``doctor`` lists it, if it does.
+    #: The `Kind` under which ``doctor`` lists it, if it does.
     kind: str = ""
 
 

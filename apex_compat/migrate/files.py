@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from apex_compat.migrate import engine, notebook, other_files
+from apex_compat.migrate import engine, extension_sources, notebook, other_files
 from apex_compat.migrate.edits import Edit, Finding, Unreadable, splice
 from apex_compat.migrate.rule import Rule
 from apex_compat.migrate.rules import RULES
@@ -23,7 +23,6 @@ _NOTEBOOK_SIZE_LIMIT = 100 * 2**20
 
 _SHELL_SUFFIXES = {".bash", ".bat", ".cmd", ".ksh", ".mk", ".pbs", ".ps1", ".sbatch", ".sh"}
 _SHELL_SUFFIXES |= {".slurm", ".sub", ".zsh"}
-_EXTENSION_SUFFIXES = {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp"}
 _REQUIREMENTS = re.compile(
     r"(?i)(.*(requirements|constraints).*\.(txt|in|pip)|(.*env.*|conda.*|meta)\.ya?ml"
     r"|pyproject\.toml|setup\.cfg|Pipfile)"
@@ -74,7 +73,9 @@ def migrate_file(path: Path, verify: bool = False, rules: Sequence[Rule] = RULES
     return Outcome(path, before, after, findings)
 
 
-def migrate_bytes(data: bytes, path: Path, verify: bool = True, rules: Sequence[Rule] = RULES) -> tuple[bytes, tuple[Note, ...]]:
+def migrate_bytes(
+    data: bytes, path: Path, verify: bool = True, rules: Sequence[Rule] = RULES
+) -> tuple[bytes, tuple[Note, ...]]:
     """The new content of the file ``path`` that holds ``data``, and what is left to do by hand.
 
     With ``verify``, Python that was edited is parsed again. Raises `Unreadable`.
@@ -110,8 +111,8 @@ def reader_for(path: Path) -> Reader | None:
         return notebook.plan
     if suffix in _SHELL_SUFFIXES or name.startswith(("Makefile", "Dockerfile")):
         return _shell
-    if suffix in _EXTENSION_SUFFIXES:
-        return lambda text, path, rules: other_files.plan_extension(text, path)
+    if suffix in extension_sources.SUFFIXES:
+        return lambda text, path, rules: extension_sources.plan(text, path)
     if _REQUIREMENTS.fullmatch(name) or (suffix == ".txt" and path.parent.name == "requirements"):
         return lambda text, path, rules: other_files.plan_requirements(text)
     return None if suffix else _reader_for_script(path)

@@ -1,10 +1,10 @@
-"""Files that are not Python: shell scripts, lists of requirements and the sources of extensions."""
+"""Shell scripts and lists of requirements."""
 
 import re
 
 from apex_compat.migrate.edits import Edit, Finding
 
-__all__ = ["plan_extension", "plan_requirements", "plan_shell"]
+__all__ = ["plan_requirements", "plan_shell"]
 
 _MULTIPROC = re.compile(r"(?<!\S)-m[\s\\^`]*['\"]?apex(?=\.parallel\.multiproc\b)")
 _REPOSITORY = r"(?i:github\.com[/:]nvidia/apex)(?![\w-]|/(?:issues|blob|tree|pull))"
@@ -14,7 +14,6 @@ _REQUIREMENT = re.compile(
     r"(?:(?:(?<![^\r\n])[ \t-]*(?:[\w-]+::)?|[\[,][ \t]*(?=['\"]))['\"]?(?i:(?:nvidia[-_])?apex))"
     r"(?=[ \t]*(?:[=<>~!@;,#'\"\[\r\n]|\Z))"
 )
-_TH_HEADER = re.compile(r"#[ \t]*include[ \t]*[<\"]THC?/THC?(?:General|Blas|Tensor)?\.h")
 _DEPENDENCY = "this installs apex: remove it, and depend on apex_compat instead"
 
 Result = tuple[list[Edit], list[Finding]]
@@ -29,16 +28,6 @@ def plan_shell(text: str) -> Result:
 def plan_requirements(text: str) -> Result:
     """Report apex among a project's dependencies."""
     return [], _dependencies(text, _REQUIREMENT)
-
-
-def plan_extension(text: str) -> Result:
-    """Report a C++ or CUDA source that is written against TH or THC."""
-    include = _TH_HEADER.search(text)
-    if not include:
-        return [], []
-    step = "use apex_compat.ops.dcn_v2" if "dcn_v2" in text else "port it to ATen and c10"
-    message = f"this extension needs THC, which torch 1.11 removed, and will not build: {step}"
-    return [], [Finding(include.start(), message)]
 
 
 def _dependencies(text: str, pattern: re.Pattern[str]) -> list[Finding]:

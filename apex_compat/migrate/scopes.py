@@ -1,11 +1,20 @@
 """What a name in the source stands for: an import, a local value, or a builtin."""
 
 import ast
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from apex_compat.migrate.source import Source
 
-__all__ = ["about_values", "base_class", "bindings", "dotted_name", "imported_as", "is_bound", "uses", "values_of"]
+__all__ = [
+    "about_values",
+    "base_class",
+    "bindings",
+    "dotted_name",
+    "imported_as",
+    "is_bound",
+    "uses",
+    "values_of",
+]
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
 
@@ -101,12 +110,17 @@ def values_of(source: Source, name: ast.Name, at: ast.AST) -> list[ast.expr | No
     return [_assigned(source, binder) for binder in bindings(source, name.id, at)] or [None]
 
 
-def uses(source: Source, name: str, at: ast.AST) -> Iterator[ast.Name]:
+def uses(source: Source, name: str, at: ast.AST) -> list[ast.Name]:
     """Each occurrence of ``name`` in the scope around ``at``, and in the scopes inside it."""
-    scope = _scope_of(source, at)
-    for node in source.nodes_with(name):
-        if isinstance(node, ast.Name) and scope in source.ancestors(node):
-            yield node
+
+    def by_scope() -> dict[ast.AST, list[ast.Name]]:
+        found: dict[ast.AST, list[ast.Name]] = {}
+        for node in (node for node in source.nodes_with(name) if isinstance(node, ast.Name)):
+            for scope in (up for up in source.ancestors(node) if isinstance(up, _SCOPES)):
+                found.setdefault(scope, []).append(node)
+        return found
+
+    return source.once(("uses", name), by_scope).get(_scope_of(source, at), [])
 
 
 def _assigned(source: Source, binder: ast.AST) -> ast.expr | None:

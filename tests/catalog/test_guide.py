@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.catalog import tables
+
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs/migration.md").read_text()
 MESSAGES = re.findall(r"(?m)^\| `(.+?)` \|", GUIDE.split("| Message |")[1].split("\n## ")[0])
@@ -29,3 +31,8 @@ def text(node):
 def test_a_quoted_message_is_in_the_code(message):
     pattern = re.compile(".*".join(re.escape(part.strip()) for part in message.split("...")))
     assert any(map(pattern.search, strings_of_the_package()))
+
+
+@pytest.mark.parametrize("page", sorted({page for page, _ in tables.TABLES}))
+def test_the_tables_are_those_of_the_catalog(page):
+    assert (tables.DOCS / page).read_text() == tables.with_tables(page)

@@ -10,7 +10,8 @@ Python 3.8 with numpy 1.19.5. The new ones are the oldest and the newest of `mak
 A line is a module, `module.name`, `module.Class.member` or `callable(keyword=)`. It ends in
 "imported" if the name was defined in another module. What belongs to something that is itself
 missing gets no line, and neither does a keyword of a compiled function, which has no signature.
-`defaults` in place of `missing` prints the defaults that have changed. This file runs on Python 3.8.
+`defaults` in place of `missing` prints the defaults that have changed.
+This file runs on Python 3.8.
 """
 
 import contextlib

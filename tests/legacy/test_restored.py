@@ -15,7 +15,7 @@ from apex_compat.migrate.files import migrate_file
 from tests import torchscript
 
 OLD_MODULE = """
-import collections, fractions, inspect
+import collections, inspect
 import numpy as np
 import torch
 from collections import Iterable, OrderedDict
@@ -48,7 +48,7 @@ def results():
         (np.zeros(1, np.float).dtype.name, np.int(2.5), -np.Inf, np.product([2, 3])),
         isinstance({}, collections.Mapping) and Iterable is container_abcs.Iterable,
         (inf, isinstance("", string_classes), torch._six.PY3),
-        (fractions.gcd(4, 6), inspect.getargspec(accuracy).args),
+        inspect.getargspec(accuracy).args,
         torch.symeig(torch.tensor([[2.0, 0], [7, 1]]), eigenvectors=True)[0].tolist(),
         torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, verbose=True, patience=3).patience,
     ]
@@ -67,17 +67,19 @@ OLD_RESULTS = [
     ("float64", 2, -INF, 6),
     True,
     (INF, True, True),
-    (2, ["output", "target", "k"]),
+    ["output", "target", "k"],
     [1, 2],
     3,
 ]
 
 
-def test_an_old_module_runs_as_it_is_and_torchs_methods_stay_unpatched(installed, write, load):
+def test_an_old_module_runs_as_it_is_and_the_common_methods_stay_unpatched(installed, write, load):
     pytest.importorskip("numpy")
     write("old.py", OLD_MODULE)
     assert load("old").results() == OLD_RESULTS
-    assert not {"view", "masked_fill", "masked_select", "cuda", "to"} & set(vars(torch.Tensor))
+    assert not {"__getitem__", "view", "masked_fill", "masked_select", "cuda", "to"} & set(
+        vars(torch.Tensor)
+    )
 
 
 def test_the_same_module_runs_alone_once_migrated(write, load):
@@ -99,7 +101,7 @@ def test_torchscript_compiles_the_rewritten_source(installed, write, load, heade
 def test_an_installed_package_gets_the_names_but_is_not_rewritten(
     installed, write, load, monkeypatch, capsys
 ):
-    code = "from collections import Sized\ndef flat(x): return x[:2].view(-1)"
+    code = "from collections import Sized\ndef flat(x): return x[:2].view(-1).sum()"
     monkeypatch.syspath_prepend(write("site-packages/library.py", code).parent)
     assert load("library").Sized is collections.abc.Sized
     assert "library.py:1: restored collections.Sized" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from apex_compat.migrate.files import migrate_bytes
 from apex_compat.migrate.rules import IMPORT_RULES
 from tests.migrate.test_rules import LEFT_ALONE, REPORTED, REWRITTEN
 
-HEADER = "import torch, numpy as np, collections, fractions\nfrom torch.optim import lr_scheduler\n"
+HEADER = "import torch, numpy as np, collections, pipes\nfrom torch.optim import lr_scheduler\n"
 CASES = [case[0] for case in REWRITTEN + REPORTED] + LEFT_ALONE
 STATEMENTS = [case for case in CASES if "async=True)" not in case and "import *" not in case]
 
@@ -27,7 +27,7 @@ expressions = st.recursive(
             "np . Inf",
             "np.NINF",
             "collections.Set",
-            "fractions.gcd",
+            "pipes.quote",
             "torch._six.inf",
         ]
     ),
@@ -100,5 +100,5 @@ def test_migration_is_idempotent_and_keeps_python_valid(program, line_end, encod
 @settings(max_examples=80)
 @given(programs)
 def test_the_rules_applied_on_import_move_no_line(program):
-    after = splice(program, engine.plan(program, IMPORT_RULES).edits)
+    after = splice(program, engine.plan(program, IMPORT_RULES, keep_lines=True).edits)
     assert after.count("\n") == program.count("\n")

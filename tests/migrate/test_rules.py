@@ -8,6 +8,7 @@ from apex_compat.migrate.files import migrate_bytes
 
 NP = "import numpy as np\n"
 TORCH = "import torch\n"
+MASKS = TORCH + "from apex_compat.masks import as_mask\n"
 SCHEDULERS = "from torch.optim import lr_scheduler as s\n"
 
 REWRITTEN = [
@@ -70,8 +71,11 @@ REWRITTEN = [
         "import collections.abc\nimport collections\n"
         "collections.abc.Mapping, collections.abc.Sized",
     ),
-    ("import fractions\nfractions.gcd(4, 6)", "import math\nimport fractions\nmath.gcd(4, 6)"),
-    ("from fractions import gcd", "from math import gcd"),
+    ("import pipes\npipes.quote(x)", "import shlex\nimport pipes\nshlex.quote(x)"),
+    (
+        "from torchvision.transforms import Scale",
+        "from torchvision.transforms import Resize as Scale",
+    ),
     (
         "import inspect\ninspect.getargspec(f).args",
         "import inspect\ninspect.getfullargspec(f).args",
@@ -95,19 +99,24 @@ REWRITTEN = [
     # idioms
     ("x.cuda(0, async=True)", "x.cuda(0, non_blocking=True)"),
     ("x.to(d, async = f('async=1'))", "x.to(d, non_blocking = f('async=1'))"),
-    (TORCH + "x.masked_fill_(m, 0)", TORCH + "x.masked_fill_(m.type(torch.bool), 0)"),
-    (TORCH + "torch.masked_select(x, m)", TORCH + "torch.masked_select(x, m.type(torch.bool))"),
-    ("x.masked_fill(value=0, mask=1 - m)", "x.masked_fill(value=0, mask=m != 1)"),
-    ("x.masked_fill(1. - (a > b), 0)", "x.masked_fill((a > b) != 1, 0)"),
-    ("x.masked_fill(1 - a - b, 0)", "x.masked_fill((1 - a - b).ne(0), 0)"),
-    ("x.masked_fill((~m)[0].t(), 0)", "x.masked_fill((~m.ne(0))[0].t(), 0)"),
-    ("x.masked_fill(~a | b, 0)", "x.masked_fill(~a.ne(0) | b.ne(0), 0)"),
-    ("x.masked_fill(flags & ~4, 0)", "x.masked_fill((flags & ~4).ne(0), 0)"),
-    (
-        "m = p.byte()\nk = m & q\nx[k] = y[~m]",
-        "m = p.byte()\nk = m & q\nx[k.ne(0)] = y[~m.ne(0)]",
+    *(
+        (TORCH + before, MASKS + after)
+        for before, after in [
+            ("x.masked_fill_(m, 0)", "x.masked_fill_(as_mask(m), 0)"),
+            ("torch.masked_select(x, m)", "torch.masked_select(x, as_mask(m))"),
+            ("x.masked_fill(value=0, mask=1 - m)", "x.masked_fill(value=0, mask=~as_mask(m))"),
+            ("x.masked_fill(1 - a - b, 0)", "x.masked_fill(as_mask(1 - a - b), 0)"),
+            ("x.masked_fill(1 - a * b, 0)", "x.masked_fill(as_mask(1 - a * b), 0)"),
+            ("x.masked_fill((~m)[0].t(), 0)", "x.masked_fill((~as_mask(m))[0].t(), 0)"),
+            ("x.masked_fill(~a | b, 0)", "x.masked_fill(~as_mask(a) | as_mask(b), 0)"),
+            ("x.masked_fill(flags & ~4, 0)", "x.masked_fill(as_mask(flags & ~4), 0)"),
+            ("m = ~m\nx.masked_fill(m, 1)", "m = ~m\nx.masked_fill(as_mask(m), 1)"),
+            ("m = p.byte()\nx[m & q] = y[~m]", "m = p.byte()\nx[as_mask(m & q)] = y[~as_mask(m)]"),
+            ("x[m.to(torch.uint8)] = 0", "x[as_mask(m.to(torch.uint8))] = 0"),
+        ]
     ),
-    ("x[m.to(torch.uint8)] = 0", "x[m.to(torch.uint8).ne(0)] = 0"),
+    ("x.masked_fill(1. - (a > b), 0)", "x.masked_fill(~(a > b), 0)"),
+    ("x.masked_fill(m, 0)", "x.masked_fill(__import__('apex_compat').masks.as_mask(m), 0)"),
     (TORCH + "torch.optim.Adam(p, 1, (0, 0.9))", TORCH + "torch.optim.Adam(p, 1, (0.0, 0.9))"),
     (
         TORCH + "a, b = 0, 0.9\ntorch.optim.AdamW(p, betas=[a, b])",
@@ -115,11 +124,12 @@ REWRITTEN = [
     ),
     (
         TORCH + "torch.stft(x, (8))",
-        TORCH + "torch.view_as_real(torch.stft(x, (8), return_complex=True))",
+        TORCH + "torch.view_as_real(torch.stft(x, (8), onesided=True, return_complex=True))",
     ),
     (
         TORCH + "torch.stft(x, n_fft=8,  # a\n)",
-        TORCH + "torch.view_as_real(torch.stft(x, n_fft=8,  # a\nreturn_complex=True))",
+        TORCH
+        + "torch.view_as_real(torch.stft(x, n_fft=8,  # a\nonesided=True, return_complex=True))",
     ),
     (
         SCHEDULERS + "s.ReduceLROnPlateau(o, 'min', 0.5, 3, True, 0.1)",
@@ -129,7 +139,8 @@ REWRITTEN = [
         SCHEDULERS + "class S(s._LRScheduler):\n  def f(e): super().__init__(o, e, verbose)",
         SCHEDULERS + "class S(s._LRScheduler):\n  def f(e): super().__init__(o, e)",
     ),
-    ("x.masked_fill(~m.byte(), 0)", "x.masked_fill(~m.byte().ne(0), 0)"),
+    ("c = a.eq(b)\nf(c[:k].view(-1))", "c = a.eq(b)\nf(c[:k].reshape(-1))"),
+    ("criterion(y, t[:, 1:].view(-1))", "criterion(y, t[:, 1:].reshape(-1))"),
     ("c[:k].view(-1).float().sum(0)", "c[:k].reshape(-1).float().sum(0)"),
     ("t = c[:, 1:]\nt.view(-1)", "t = c[:, 1:]\nt.reshape(-1)"),
     ("n = c[:k].view(-1).sum(0)\nn.mul_(2)", "n = c[:k].reshape(-1).sum(0)\nn.mul_(2)"),
@@ -175,7 +186,8 @@ LEFT_ALONE = [
     "async def f():\n  async with a as b: s = 'async=True'",
     "x.masked_fill(m == 0, 1), x.masked_fill(m.eq(0).unsqueeze(1), 1)",
     "m = x > 0\nx.masked_fill(m, 1)",
-    "m = ~m\nx.masked_fill(m, 1)",
+    "clear(x[:, :2].view(-1))\nself.flat = x[:, :2].view(-1)\nnn.init.ones_(x[:k].view(-1))",
+    "def flat(x): return x[:, :2].view(-1)",
     "import paddle\nx.masked_fill(m, 1)",
     "x.view(-1), x[0].view(-1), x[:2].view(-1, 3)",
     "x[:k].view(-1)[0] = 1\nx[:k].view(-1).zero_()\nf(out=x[:k].view(-1))",
@@ -188,12 +200,11 @@ LEFT_ALONE = [
     "MyStepLR(o, verbose=True)",
     "class S(Mine):\n  def f(e): super().__init__(o, e, verbose)",
     SCHEDULERS + "s.ReduceLROnPlateau(o, 'min', 0.5, 3, 0.1)",
-    "m = (~m).unsqueeze(1)\nx.masked_fill(m, 1)",
     "m = p.byte()\ny = x[m]\nx[i] = x[np.zeros(3, np.uint8)] = 0",
     "m = p.byte()\nm = m.long()\nx[m] = 0",
     TORCH + "torch.optim.Adam(p, betas=(b, 0.9)), Adam(p, betas=(0, 0.9))",
     TORCH + "torch.stft(x, 8, return_complex=False), torch.stft(x, **options), librosa.stft(x)",
-    TORCH + "torch.load(f, weights_only=True), json.load(f), torch.jit.load(f)",
+    TORCH + "torch.load(f, weights_only=True), json.load(f), torch.hub.load(f)",
     "from apex_compat import amp\namp.initialize(m, opt_level='O1')\n"
     "clip_grad_norm_(m.parameters())",
     "from apex_compat import amp\namp.initialize(m, opt_level=level)\n"
@@ -215,7 +226,11 @@ REPORTED = [
     (TORCH + "torch.symeig(a, True, upper=False)", 2, "eigh"),
     (TORCH + 'f"{torch.symeig(a, True)}"', 2, "f-string"),
     (NP + "def f(float):\n  return np.float", 3, "use float"),
-    ("import fractions\nmath = 1\nfractions.gcd(1, 2)", 3, "math.gcd"),
+    ("import fractions\nfractions.gcd(1, -2)", 2, "never negative"),
+    ("import pipes\nshlex = 1\npipes.quote(x)", 3, "shlex.quote"),
+    (TORCH + "torch.stft(x, 8, onesided=False)", 2, "if this signal is real"),
+    ("from numpy.lib.arraysetops import isin", 1, "import it from numpy"),
+    (TORCH + "@torch.jit.script\ndef f(): pass", 2, "torch 2.16"),
     ("import inspect\na, b, c, d = inspect.getargspec(f)", 2, "varkw"),
     ("from torch._six import raise_from", 1, "standard library"),
     ("f(async=True)", 1, "keyword"),

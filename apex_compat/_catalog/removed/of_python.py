@@ -2,7 +2,7 @@
 
 from apex_compat._catalog.removed.row import Removed, moved, ours
 
-__all__ = ["MEMBERS", "MODULES", "NAMES"]
+__all__ = ["EMPTIED", "MEMBERS", "MODULES", "NAMES"]
 
 _ABCS = """
     AsyncGenerator AsyncIterable AsyncIterator Awaitable Callable Collection Container Coroutine
@@ -63,6 +63,7 @@ MODULES = {
     **{f"numpy.lib.{name}": "numpy" for name in _NUMPY_LIB},
     "numpy.linalg.linalg": "numpy.linalg",
 }
+EMPTIED = dict.fromkeys(["numpy.lib", "numpy.lib.npyio", "numpy.lib.stride_tricks"], "numpy")
 
 NAMES: dict[str, Removed] = {
     "base64.decodestring": moved("base64.decodebytes"),
@@ -105,8 +106,6 @@ NAMES: dict[str, Removed] = {
     ),
     "numpy.issubsctype": ours("arrays.issubsctype", "use numpy.issubdtype"),
     "numpy.lib.pad": moved("numpy.pad"),
-    "numpy.lib.stride_tricks.broadcast_arrays": moved("numpy.broadcast_arrays"),
-    "numpy.lib.stride_tricks.broadcast_to": moved("numpy.broadcast_to"),
     "numpy.long": Removed("int", reported=False),
     "numpy.msort": Removed("lambda a: numpy.sort(a, 0)", "numpy", "use numpy.sort(a, axis=0)"),
     "numpy.sctypes": ours("arrays.sctypes", "list the dtypes that you mean"),

@@ -45,7 +45,9 @@ def write_at_gpu_indices(write: Function, tensor: Tensor, index: Any, value: Any
     return write(tensor, tuple(map(_on_cpu, indices)), value)
 
 
-def pack_with_gpu_lengths(pack: Function, input: Any, lengths: Any, *args: Any, **kwargs: Any) -> Any:
+def pack_with_gpu_lengths(
+    pack: Function, input: Any, lengths: Any, *args: Any, **kwargs: Any
+) -> Any:
     return pack(input, lengths.cpu(), *args, **kwargs) if _is_on_gpu(lengths) else INCURABLE
 
 
@@ -71,7 +73,7 @@ def replica_parameters(hooks: Hooks, announce: Callable[[], None]) -> None:
 
     def with_parameters(replicate: Function) -> Function:
         def replica_of(module: nn.Module) -> Any:
-            replica = replicate(module)
+            replica: nn.Module = replicate(module)
             if type(replica).named_parameters is nn.Module.named_parameters:
                 own = functools.partial(named_parameters, weakref.ref(replica))
                 vars(replica)["named_parameters"] = own

@@ -26,7 +26,7 @@ def zero_gradients(x: object) -> None:
 
 def pointwise_loss(
     lambd: Callable[[Tensor, Tensor], Tensor],
-    lambd_optimized: Callable[[Tensor, Tensor, int], Tensor],
+    lambd_optimized: Callable[..., Tensor],
     input: Tensor,
     target: Tensor,
     reduction: str = "mean",
@@ -39,7 +39,7 @@ def pointwise_loss(
     return losses if reduction == "none" else getattr(losses, reduction)()
 
 
-class dataloader_iterator:  # noqa: N801
+class dataloader_iterator:
     """``_DataLoaderIter(loader)``. Subclasses replaced its workers, which cannot be served."""
 
     def __new__(cls, loader: Any) -> Any:

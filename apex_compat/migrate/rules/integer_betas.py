@@ -21,11 +21,9 @@ def integer_betas(source: Source, call: ast.Call) -> Results:
     for beta in betas.elts:
         if source.text_of(beta) == "0":
             yield source.replace(beta, "0.0")
-        elif isinstance(beta, ast.Name) and any(
-            map(_is_zero, scopes.values_of(source, beta, call))
-        ):
+        elif isinstance(beta, ast.Name) and scopes.about_values(source, beta, call, _any_zero):
             yield source.replace(beta, f"float({beta.id})")
 
 
-def _is_zero(node: ast.expr | None) -> bool:
-    return isinstance(node, ast.Constant) and repr(node.value) == "0"
+def _any_zero(values: list[ast.expr | None]) -> bool:
+    return any(isinstance(node, ast.Constant) and repr(node.value) == "0" for node in values)

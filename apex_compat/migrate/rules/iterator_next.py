@@ -19,14 +19,16 @@ def iterator_next(source: Source, call: ast.Call) -> Results:
         return
     assert isinstance(call.func, ast.Attribute)
     iterator = call.func.value
-    values = [v for v in _values(source, iterator, call) if not isinstance(v, ast.Constant)]
+    name = iterator.id if isinstance(iterator, ast.Name) else None
+    key = ("iter", id(scopes.bindings(source, name, call)) if name else ast.unparse(iterator))
+    from_iter = source.once(key, lambda: _from_iter(_values(source, iterator, call)))
     suffix = source.text[source.end(iterator) : source.end(call)]
-    if values and all(map(_is_iter, values)) and suffix == ".next()":
+    if from_iter == {True} and suffix == ".next()":
         if not scopes.is_bound(source, "next", call):
             yield Edit(source.start(call), source.start(call), "next(")
             yield Edit(source.end(iterator), source.end(call), ")")
             return
-    elif not any(map(_is_iter, values)) and "iter" not in ast.unparse(iterator).lower():
+    elif True not in from_iter and "iter" not in ast.unparse(iterator).lower():
         return
     message = "if this is a DataLoader's iterator, its .next() was removed: use next(iterator)"
     yield Finding(source.start(call), message)
@@ -44,6 +46,10 @@ def _values(source: Source, node: ast.expr, call: ast.Call) -> list[ast.expr | N
         if isinstance(statement, ast.Assign)
         and ast.unparse(node) in map(ast.unparse, statement.targets)
     ]
+
+
+def _from_iter(values: list[ast.expr | None]) -> set[bool]:
+    return {_is_iter(value) for value in values if not isinstance(value, ast.Constant)}
 
 
 def _is_iter(node: ast.expr | None) -> bool:

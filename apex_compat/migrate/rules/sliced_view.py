@@ -1,8 +1,8 @@
 """``correct[:k].view(-1)``, which fails since comparisons began to keep their input's strides.
 
 ``reshape`` gives the same view wherever ``view`` worked, and a copy elsewhere. A write to that copy
-would be lost, so a result that is written to keeps its ``view``. So does one that is handed to other
-code, unless it is of a comparison.
+would be lost, so a result that is written to keeps its ``view``. So does one that is handed to
+other code, unless it is of a comparison.
 """
 
 import ast

@@ -166,19 +166,17 @@ def test_the_callers_choice_and_torchs_variables_hold(installed, monkeypatch):
         loaded(saved(THIRD))
 
 
-def test_a_cached_download_is_checked_like_any_file(tmp_path):
+def test_a_cached_download_keeps_torchs_default_and_is_checked_on_request(tmp_path, installed):
     (tmp_path / "resnet.pth").write_bytes(tar())
     (tmp_path / "object.pth").write_bytes(saved(THIRD))
 
     def fetch(name, **options):
         return torch.utils.model_zoo.load_url((tmp_path / name).as_uri(), str(tmp_path), **options)
 
-    with apex_compat.install():
-        assert fetch("resnet.pth")["bias"].tolist() == [2, 3, 4]
-        assert fetch("object.pth", weights_only=False) == THIRD
-        with refused(r"--trust \S+object\.pth"):
-            fetch("object.pth")
+    assert fetch("resnet.pth", weights_only=True)["bias"].tolist() == [2, 3, 4]
     assert fetch("object.pth") == THIRD
+    with refused():
+        fetch("object.pth", weights_only=True)
 
 
 def test_a_refusal_reaches_stderr_once_with_the_file_its_content_and_the_fix(
