@@ -34,6 +34,7 @@ DEFORM = {
     "4 groups": (64, 64, 64, 4, 1, True),
     "4 groups, no mask": (64, 64, 64, 4, 1, False),
     "8 and 8 groups": (64, 64, 64, 8, 8, True),
+    "16 and 16 groups": (64, 64, 64, 16, 16, True),
     "ResNet res3": (128, 128, 64, 1, 1, False),
     "ResNeXt 32x4d res3": (256, 256, 64, 32, 1, False),
     "ResNeXt 32x8d res4": (1024, 1024, 32, 32, 1, False),

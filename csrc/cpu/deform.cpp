@@ -35,13 +35,26 @@ struct Slices {
       : channels(s.channels), width(s.slice), stride(s.slice_stride()) {}
 };
 
+// `load`, but half a vector is put together in registers. By way of memory it would stall the CPU.
+template <class T>
+INLINE Vector<T> load_channels(const T* from, int count) {
+  if (count != kLanes<T> / 2) return load(from, count);
+  Words raw{};
+#pragma GCC unroll 8
+  for (int i = 0; i < int(kLanes<T> * sizeof(T) / 8); ++i)
+    raw[i] = read_lanes<unsigned>(reinterpret_cast<const char*>(from) + 4 * i, 4);
+  T whole[kLanes<T>];
+  write_lanes(whole, raw, kLanes<T>);
+  return load(whole);
+}
+
 // Where a vector of channels is in a sample's row of the columns, if it lies within one slice.
 struct Together {
   Index place;
 
   template <class W>
   INLINE Vector<W> read(const W* row, int count) const {
-    return load(row + place, count);
+    return load_channels(row + place, count);
   }
 
   template <class W>
@@ -114,8 +127,8 @@ INLINE void blend(const T* image, const Cell<Wide<T>>& cell, Slices slices, Wide
       Vector<T> corners[4], sum{};
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        corners[i] =
-            all_inside || cell.inside[i] ? load(image + cell.at[i] + c, count) : Vector<T>{};
+        const bool inside = all_inside || cell.inside[i];
+        corners[i] = inside ? load_channels(image + cell.at[i] + c, count) : Vector<T>{};
         sum = multiply_add(corners[i], weights[i], sum);
       }
       see(where, count, corners);
@@ -196,7 +209,7 @@ void scatter_to_rows(const ScatterArgs& a, Index top, Index bottom) {
         for (int i = 0; i < 4; ++i) {
           if (!is_ours[i]) continue;
           W* to = d_image + cell.at[i] + c;
-          store(to, multiply_add(grad, weights[i], load(to, count)), count);
+          store(to, multiply_add(grad, weights[i], load_channels(to, count)), count);
         }
       });
     });
