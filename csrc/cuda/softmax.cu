@@ -1,6 +1,6 @@
-// Scaled softmax. A team of neighbouring threads takes one row, from a few lanes of a warp up to the
-// whole block. Each thread holds its first packs in registers, so a row that fits is read once. The
-// rest of a longer row is read again in each pass, from the cache.
+// Scaled softmax. A team of neighbouring threads takes one row, from a few lanes of a warp up to
+// the whole block. Each thread holds its first packs in registers, so a row that fits is read once.
+// The rest of a longer row is read again in each pass, from the cache.
 #include "common/softmax.h"
 #include "cuda/block.cuh"
 #include "cuda/pack.cuh"

@@ -20,6 +20,7 @@ def script(write):  # noqa: F811
     write("fork/layers/defaults.py", "_C = {}")
     write("other/csrc/vision.cpp", "roi_align_forward")
     write(f"built/deform_conv_cuda{EXTENSION_SUFFIXES[0]}", "")
+    write(f"fork/layers/deform_pool_cuda{EXTENSION_SUFFIXES[0]}", "")
     write("copy/functions.py", "_backend.backward_reduce()")
     return write("fork/layers/nms.py", "")
 
@@ -35,8 +36,8 @@ def script(write):  # noqa: F811
         ("if x:\n  from fork import a, _C, b", f"if x:\n  {C}\n  from fork import a, b"),
         ("if x: from fork import _C, a", f"if x: {C}; from fork import a"),
         (
-            "from . import (deform_conv_cuda,\n  deform_pool_cuda)",
-            f"{OPS} deform_conv_cuda\n{OPS} deform_pool_cuda",
+            "from . import (deform_conv_cuda,\n  deform_conv_ext)",
+            f"{OPS} deform_conv_cuda\n{OPS} deform_conv_ext",
         ),
         ("import deform_conv_ext", f"{OPS} deform_conv_ext"),
         ("from copy import _backend", "from apex_compat.ops.inplace_abn import _backend"),
@@ -67,6 +68,7 @@ def test_rewrites_once(script, before, after):
         "from . import _C",
         "from .defaults import _C as cfg",
         "from .defaults import deform_conv_cuda",
+        "import deform_pool_cuda",
         "from built import deform_conv_cuda",
         "from fork import _backend",
         "from .inplace_abn import ABN",

@@ -65,6 +65,8 @@ def _bare(source: Source, name: str) -> str | None:
     top, dot, part = name.partition(".")
     if top not in EXTENSIONS or (dot and part not in EXTENSIONS[top].parts):
         return None
+    if not EXTENSIONS[top].shadows and _has_module(_folders(source.path, 1, ""), top):
+        return None
     ours = our_extension(source.path, top)
     return ours and ours + dot + part
 
@@ -120,13 +122,17 @@ def _unbuilt(source: Source, level: int, package: str, name: str) -> Extension |
     if not (row and row.home and (level or package)) or package.startswith("apex_compat"):
         return None
     folders = _folders(source.path, level, package)
-    endings = [".py", "/__init__.py", *EXTENSION_SUFFIXES]
-    if any((folder / f"{name}{ending}").is_file() for folder in folders for ending in endings):
+    if _has_module(folders, name):
         return None
     # `from .module import deform_conv_cuda` names an object of that module.
     if any(folder.with_name(f"{folder.name}.py").is_file() for folder in folders if folder.name):
         return None
     return row if row.home.is_in(package or folders[0].name, folders) else None
+
+
+def _has_module(folders: list[Path], name: str) -> bool:
+    endings = [".py", "/__init__.py", *EXTENSION_SUFFIXES]
+    return any((folder / f"{name}{ending}").is_file() for folder in folders for ending in endings)
 
 
 def _folders(path: Path | None, level: int, package: str) -> list[Path]:
