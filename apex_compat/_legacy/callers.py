@@ -5,7 +5,7 @@ import os
 import sys
 from types import FrameType
 
-__all__ = ["NEVER_THE_USERS", "caller", "is_users", "is_users_folder", "place"]
+__all__ = ["NEVER_THE_USERS", "caller", "is_torchs", "is_users", "is_users_folder", "place"]
 
 #: They may have been built in place, outside site-packages.
 NEVER_THE_USERS = ("apex_compat", "numpy", "torch", "torchvision")
@@ -21,6 +21,10 @@ def is_users_folder(folder: str) -> bool:
 
 def is_users(frame: FrameType) -> bool:
     return _package(frame) not in NEVER_THE_USERS and _is_users_file(frame.f_code.co_filename)
+
+
+def is_torchs(frame: FrameType) -> bool:
+    return _package(frame) == "torch"
 
 
 def caller(*passed_over: str) -> FrameType:

@@ -93,7 +93,8 @@ class _Restorer:
         return restored
 
     def _announce(self, name: str, fix: str) -> None:
-        if not self._notices.has_said(name):
+        # torch.compile asks numpy and torch for every name that it knows.
+        if not (self._notices.has_said(name) or callers.is_torchs(callers.caller())):
             self._notices.say(name, f"{callers.place()}: restored {name}, which was removed: {fix}")
 
 

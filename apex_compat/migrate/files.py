@@ -12,7 +12,7 @@ from typing import NamedTuple
 from apex_compat.migrate import engine, extension_sources, notebook, other_files
 from apex_compat.migrate.edits import Edit, Finding, Unreadable, splice
 from apex_compat.migrate.rule import Rule
-from apex_compat.migrate.rules import RULES
+from apex_compat.migrate.rules.every import RULES
 from apex_compat.migrate.source import parse
 
 __all__ = ["Note", "Outcome", "migrate_bytes", "migrate_file", "reader_for"]

@@ -10,6 +10,13 @@ from apex_compat._legacy.hooks import Hooks
 REPLICATE = "_replicate_for_data_parallel"
 #: What a Function's ``save_for_backward``, ``mark_dirty`` and ``mark_non_differentiable`` set.
 MARKS = ("to_save", "dirty_tensors", "non_differentiable")
+OPTIMIZER_HOOK_TABLES = [
+    f"_optimizer_{method}_{moment}_hooks"
+    for method in ("step", "state_dict", "load_state_dict")
+    for moment in ("pre", "post")
+]
+#: The op that the backward pass of indexing calls.
+INDEX_BACKWARD = "_index_put_impl_"
 
 #: TorchScript's table holds only their ids, which no other object may be given later.
 _builtins: list[object] = []
@@ -34,10 +41,6 @@ def stand_for(hooks: Hooks, torch: Any, wrapper: Any, original: Any) -> None:
         hooks.insert(allowed, 0, wrapper)
 
 
-def is_optimizer_hook_table(name: str) -> bool:
-    return name.startswith("_optimizer_") and name.endswith("_hooks")
-
-
 def replica_weights(replica: Any, *args: Any) -> Iterator[tuple[str, Any]]:
     """Takes the arguments of ``named_parameters``."""
     return replica._named_members(lambda m: vars(m).get("_former_parameters", {}).items(), *args)
@@ -58,7 +61,3 @@ def before_device_kernel(torch: Any, library: Any, name: str, adapt: Callable[..
         return op.redispatch(keyset.remove(key), *args, **kwargs)  # your op, unchanged
 
     library.impl(op, kernel, "BackendSelect", with_keyset=True)
-
-
-#: The op that the backward pass of indexing calls.
-INDEX_BACKWARD = "_index_put_impl_"

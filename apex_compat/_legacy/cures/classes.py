@@ -1,5 +1,6 @@
 """Ways of building and subclassing torch's classes that it now refuses."""
 
+import contextlib
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
@@ -39,15 +40,24 @@ def float_betas(init: Function, optimizer: Any, params: Any, *args: Any, **kwarg
 def optimizer_without_init(hooks: Hooks, announce: Callable[[], None]) -> None:
     """What ``__init__`` would have made, and torch's methods now read, is made when first read."""
 
-    def __getattr__(optimizer: Any, name: str) -> Any:
-        if later := getattr(super(torch.optim.Optimizer, optimizer), "__getattr__", None):
-            return later(name)
-        if not (name == "defaults" or _torch_private.is_optimizer_hook_table(name)):
-            return object.__getattribute__(optimizer, name)  # for Python's own error
-        announce()
-        return vars(optimizer).setdefault(name, {} if name == "defaults" else OrderedDict())
+    hooks.patch(torch.optim.Optimizer, "defaults", _MadeWhenRead("defaults", dict, announce))
+    for name in _torch_private.OPTIMIZER_HOOK_TABLES:
+        hooks.patch(torch.optim.Optimizer, name, _MadeWhenRead(name, OrderedDict, announce))
 
-    hooks.patch(torch.optim.Optimizer, "__getattr__", __getattr__)
+
+class _MadeWhenRead:
+    """A class attribute, which Python asks only for an instance that lacks its own."""
+
+    def __init__(self, name: str, make: type, announce: Callable[[], None]) -> None:
+        self._name, self._make, self._announce = name, make, announce
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        with contextlib.suppress(AttributeError):  # a wrapper may pass on the inner optimizer's
+            return type(instance).__getattr__(instance, self._name)
+        self._announce()
+        return vars(instance).setdefault(self._name, self._make())
 
 
 def function_instances(hooks: Hooks, announce: Callable[[], None]) -> None:
