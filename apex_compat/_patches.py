@@ -1,4 +1,4 @@
-"""Every change that the package makes to someone else's code, kept so that it can be undone.
+"""The changes that the package makes to someone else's code, kept so that it can be undone.
 
 docs/architecture.md lists the labels, and a test holds it to them.
 """

@@ -236,7 +236,7 @@ def checkpoint_helpers() -> object:
 
 @_feature("the faster check of tensor layouts")
 def layout_guards() -> object:
-    """Memory safety rests on this one, so it has to show that it sees each kind of change."""
+    """Our kernels' raw pointers rely on these guards, so each kind of change must trip them."""
     like = _ones(2, 2)
     others = [like.t(), like[:1], like.view(torch.int32), torch.empty_like(like, device="meta")]
     check = private.layout_guard([like])

@@ -26,18 +26,18 @@ def input_cast(casts: Casts) -> nested.Mapper | None:
 
 
 def cast_output(casts: Casts, result: Any, opened_region: bool) -> Any:
-    """What leaves autocast leaves it in fp32, so that losses and metrics need no casts."""
+    """The call that turned autocast on returns fp32, so that losses and metrics need no casts."""
     if casts.root and casts.policy.output_dtype is not None:
         return nested.floats_to(casts.policy.output_dtype)(result)
     return nested.Mapper(nested.widen)(result) if opened_region else result
 
 
 def device_type(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-    """An accelerator's if the inputs or the weights are on one."""
+    """The device type for autocast: an accelerator's, if an input or a weight is on one."""
     for arg in [*args, *kwargs.values()]:
         if isinstance(arg, torch.Tensor) and not (arg.is_cpu or arg.is_meta):
             return arg.device.type
-    # With a GPU at hand, the weights behind a first layer on the CPU may well be there.
+    # A model may start on the CPU and go on to a GPU, so with a GPU all weights are searched.
     holder = call.casts.holder_of_weights(call.module)
     return _accelerator_of(holder, search=torch.cuda.is_initialized()) or "cpu"
 

@@ -108,7 +108,7 @@ def _outermost(call: Call, args: Args, kwargs: Kwargs) -> Any:
         blocks.count_module_call()
     if thread.region.dtype is not None:  # amp.autocast or amp.init may span many steps
         torch.clear_autocast_cache()
-    if casts.policy.half_dtype is None:  # it only casts at its boundary, and opens no scope
+    if casts.policy.half_dtype is None:  # O0 casts its inputs and outputs, and opens no scope
         return _at_boundary(call, None, args, kwargs)
     if casts.nested_in and not casts.called_directly and _torch_private.in_backward():
         # Recomputed from somewhere that replay does not see, such as a tensor hook.
@@ -130,9 +130,9 @@ def _begin_pass(call: Call, is_replica: bool, args: Args, kwargs: Kwargs) -> Any
         casts.called_directly = True
         if not is_replica:
             before_forward_pass(casts, call.module)
-    # Assigning is enough, since the scope that this runs in restores the region.
+    # The region needs no restoring here: `_outermost` does that when its scope ends.
     thread.region = thread.region.but(device_type=boundary.device_type(call, args, kwargs))
-    # Other arguments, such as labels, may well take another branch.
+    # A call with other arguments, such as labels, may take another branch, so it is watched too.
     kind: Hashable = (training, *map(type, args), *kwargs, *map(type, kwargs.values()))
     if len(casts.site.settled) >= _MAX_KINDS_OF_CALL:
         kind = training
@@ -140,7 +140,7 @@ def _begin_pass(call: Call, is_replica: bool, args: Args, kwargs: Kwargs) -> Any
 
 
 def _nested(call: Call, args: Args, kwargs: Kwargs) -> Any:
-    """A call from another module, of a kind that has not been seen to be plain."""
+    """A call from another module that may need a cast, a scope of its own, or watching."""
     casts, region = call.casts, local.state.region
     if casts.policy.half_dtype is None:
         return _at_boundary(call, None, args, kwargs)

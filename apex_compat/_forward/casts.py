@@ -32,7 +32,7 @@ class Casts:
         original: the module that it was made for.
         forward: the function that is wrapped. A base class's, called by ``super()``, is not.
         methods: the sites of its other methods, by name.
-        plain_in: a region in which a call from another module needs nothing at the boundary.
+        plain_in: a region in which a call from another module takes the fast path.
         mismatched: whether it is a layer that has been given another dtype than its weights'.
         called_directly: whether it has been the outermost call of a forward pass.
         called_in_island: whether a forward pass has called it with autocast turned off.
@@ -76,7 +76,7 @@ class Casts:
         return casts
 
     def holder_of_weights(self, module: nn.Module) -> nn.Module:
-        """A replica has its weights as plain attributes, so its original stands in for it."""
+        """The module itself, or the original of a DataParallel replica, which has none."""
         original = module if own_parameters(module) else self.original()
         return module if original is None else original
 

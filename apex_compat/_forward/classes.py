@@ -1,4 +1,4 @@
-"""Putting stand-ins in the place of a module class's methods, and taking them out again.
+"""Putting wrappers in the place of a module class's methods, and taking them out again.
 
 An instance without `CASTS` runs the original method, so other models are not affected.
 """
@@ -13,9 +13,9 @@ from torch import nn
 from apex_compat._forward import calls, methods
 from apex_compat._forward.casts import CASTS
 from apex_compat._patches import MODELS
-from apex_compat._scope.stand_ins import stand_in
+from apex_compat._scope.lookalikes import lookalike
 
-#: On a stand-in: the class that it is on, what was there before, and the function that it runs.
+#: On a wrapper: the class that it is on, what was there before, and the function that it runs.
 _REPLACES = "_amp_replaces"
 
 _changed: "weakref.WeakSet[type]" = weakref.WeakSet()
@@ -23,7 +23,7 @@ _with_methods: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 def wrap_forward(cls: type) -> Callable[..., Any] | None:
-    """The function behind the stand-in, or None if ``forward`` is no ordinary method."""
+    """The function behind the wrapper, or None if ``forward`` is no ordinary method."""
     home = next(each for each in cls.__mro__ if "forward" in vars(each))
     own = vars(home)["forward"]
     if isinstance(own, (staticmethod, classmethod, property)) or not hasattr(own, "__get__"):
@@ -54,13 +54,13 @@ def _wrap(home: type, name: str, call: Callable[..., Any]) -> Callable[..., Any]
     own = vars(home)[name]
     known = getattr(own, _REPLACES, None)  # functools.wraps hands it on to a later decorator
     if known is None or known[0] is not home:
-        # Without a default, the stand-in would ask each other instance's `__getattr__` for it.
+        # Without a default, the wrapper would ask each other instance's `__getattr__` for it.
         MODELS.replace(nn.Module, CASTS, lambda _: None)
         if not issubclass(home, nn.Module):
             setattr(home, CASTS, None)
         MODELS.add("the methods of an initialized module's class", lambda: _unwrap_all)
         function = own if _is_method(own) else _as_function(own)
-        method = stand_in(function, CASTS, call)
+        method = lookalike(function, CASTS, call)
         setattr(method, _REPLACES, known := (home, own, function))
         setattr(home, name, method)
         _changed.add(home)

@@ -31,7 +31,7 @@ class _Watch:
         self.entry: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def start(self, model: nn.Module) -> None:
-        """Not done while the copy is made, since its children may not exist yet."""
+        """Choose the weight. While the model is being copied, its children may not exist yet."""
         params = (p for module in model.modules() for p in _own_half_weights(module))
         self.weight = min(params, key=lambda p: (not p.requires_grad, p.numel()), default=None)
         if self.weight is not None:
@@ -64,7 +64,7 @@ _watched: "weakref.WeakKeyDictionary[nn.Module, _Watch]" = weakref.WeakKeyDictio
 
 def watch(model: nn.Module) -> None:
     _watched[model] = _Watch()
-    # An edit through .data that rounds away leaves no trace, except for the walk that led to it.
+    # An edit through .data may round away and leave no trace, so walks over the weights count too.
     MODELS.replace(nn.Module, "named_parameters", lambda _: _named_parameters)
 
 

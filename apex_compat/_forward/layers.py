@@ -16,7 +16,7 @@ from apex_compat._scope.nested import Mapper
 
 #: From this use on within one forward pass, a layer's uses share one half copy of its weights.
 SHARE_FROM_USE = 4
-#: Query, key and value at most. What follows them is a mask, which may be fp32 on purpose.
+#: How many arguments are cast: query, key and value. A mask after them may be fp32 on purpose.
 _OPERANDS = 3
 _PASSIVE = frozenset(f"torch.nn.modules.{name}" for name in ("activation", "dropout", "flatten"))
 _MIXABLE = (torch.float32, *HALF_DTYPES)
@@ -30,7 +30,7 @@ class Layer(enum.Enum):
 
 
 def classify(module: nn.Module, hidden: bool) -> Layer | None:
-    """A user's ``forward`` may mix dtypes on purpose, so it is left to repair."""
+    """None for a user's own ``forward``, which may mix dtypes on purpose and is only repaired."""
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return Layer.RECURRENT
     if isinstance(module, torch.jit.ScriptModule) or weight_dtype(module) is None:
@@ -41,7 +41,7 @@ def classify(module: nn.Module, hidden: bool) -> Layer | None:
 
 
 def is_built_in(module: nn.Module) -> bool:
-    """Whether its ``forward`` is that of one of torch's layers. A loss may be given fp32."""
+    """Whether the module runs one of torch's layers. Losses do not count: they may take fp32."""
     home = getattr(type(module).forward, "__module__", None) or ""
     return home.startswith("torch.nn.") and home != "torch.nn.modules.loss"
 
@@ -66,7 +66,7 @@ def needs_autocast(module: nn.Module, args: tuple[Any, ...]) -> bool:
 
 
 def matched_operands(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A half layer's operands in its dtype."""
+    """The operands, cast to the dtype of the layer's half weights."""
     weight = weight_dtype(module)
     if weight not in HALF_DTYPES:
         return args
@@ -87,7 +87,7 @@ def recurrent_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[s
 
 
 def hidden_from_the_cache(value: Any) -> Any:
-    """Autocast's cache takes any leaf for a weight, also an input that a loop goes on to edit."""
+    """Views of the leaf inputs. Autocast would cache a leaf like a weight, and miss its edits."""
     return Mapper(lambda t: t.view_as(t) if t.is_leaf and t.requires_grad else t)(value)
 
 

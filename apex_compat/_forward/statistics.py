@@ -58,7 +58,7 @@ class StatisticsGuard:
         self._versions = self._read_versions()
 
     def _was_edited(self) -> bool:
-        """As by ``load_state_dict``. The backups must not bring back what was there before."""
+        """Whether the script set the statistics, as by ``load_state_dict``, since the backups."""
         return self._was_replaced() or self._read_versions() != self._versions
 
     def _was_replaced(self) -> bool:

@@ -19,7 +19,7 @@ def run(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     opens = boundary.opens_region(casts, outer)
     device_type = boundary.device_type(call, args, kwargs)
     if opens:
-        # Only here is anything assigned, since a checkpointed block may have no side effects.
+        # Only this branch writes the thread's state: compiled checkpoints allow no side effects.
         thread.region = state.Region(device_type, half)
         try:
             with torch.autocast(device_type, half, cache_enabled=False):

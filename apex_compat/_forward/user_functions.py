@@ -24,7 +24,7 @@ _registered: dict[tuple[int, str], tuple[Any, Rule]] = {}
 
 
 def caster(rule: Rule) -> Callable[..., Any]:
-    """A wrapt wrapper. It does nothing until amp is initialized with a 16-bit type."""
+    """A wrapt wrapper that casts the arguments, once amp is initialized with a 16-bit type."""
 
     def call(wrapped: Any, instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         half = process.half_dtype

@@ -31,7 +31,7 @@ _INTROSPECTED = ("__name__", "__qualname__", "__doc__", "__code__", "__defaults_
 
 
 def attach(module: nn.Module, casts: Casts) -> None:
-    """A passive module's calls stay direct, and so cost nothing, until it becomes an island."""
+    """Containers and activations get no wrapper, and so cost nothing, unless they are islands."""
     _install(casts.policy)
     vars(module)[CASTS] = casts
     casts.belong_to(module)
@@ -54,7 +54,7 @@ def detach(module: nn.Module) -> None:
     on_instance = getattr(vars(module).get(REPLICATE), "__self__", None)
     if isinstance(on_instance, CastForward):
         on_instance.remove_from(module)
-    if casts.original() is module:  # whoever still holds the casts now only passes calls on
+    if casts.original() is module:  # its shallow copies share the casts, and stop casting too
         casts.policy, casts.layer, casts.keep_fp32 = Policy(), None, False
 
 
@@ -87,7 +87,7 @@ def _replicating(replicate: Any) -> Any:
 
 
 def _as_replica(module: nn.Module, replica: nn.Module) -> Any:
-    """This runs in the caller's thread, and the replica in another."""
+    """Hand the caller's state to a replica, which will run in another thread."""
     if (casts := casts_of(module)) is not None and calls.PAUSED not in vars(replica):
         vars(replica).update({CASTS: casts, calls.PAUSED: local.state.region.paused})
         if casts.root:
@@ -232,7 +232,7 @@ def _adopt(module: nn.Module, casts: Casts) -> None:
 
 
 def _once_loaded(module: nn.Module, action: Any) -> None:
-    """A module gets its attributes only after they have all been built, by ``__setstate__``."""
+    """Call ``action`` once pickle has given the module its attributes, which it does last."""
 
     def set_state(state: Any) -> None:
         del vars(module)["__setstate__"]

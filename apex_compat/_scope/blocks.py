@@ -56,7 +56,7 @@ class Block:
 
 
 def scope_at(site: Site) -> Scope:
-    """The present scope, moved to a site. The watch over the rest of the script stays behind."""
+    """The present scope with another site, and without the watch on the rest of the script."""
     thread = local.state
     from_script = thread.site is not None and thread.site.opener is Opener.SCRIPT
     return Scope(site, thread.region.but(watcher=None) if from_script else thread.region)
@@ -80,7 +80,7 @@ def count_module_call() -> None:
 
 
 def watch_script() -> None:
-    """Watch what the script does next, if it has not come this way often, or needed a repair."""
+    """Watch the script's own ops after a model's call, if this line is new or needed a repair."""
     site = local.state.site
     if site is None or site.opener is Opener.SCRIPT:
         site = site_of_line(sites.callers(), "the script from this line on", Opener.SCRIPT)

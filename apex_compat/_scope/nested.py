@@ -87,7 +87,9 @@ class Mapper:
         if type(value) is tuple:
             return tuple(items)
         if isinstance(value, tuple) and not hasattr(value, "n_fields"):  # not torch.max's result
-            rebuilt = tuple.__new__(type(value), items)  # whatever its constructor takes
+            rebuilt = tuple.__new__(
+                type(value), items
+            )  # a subclass's constructor may take anything
             if hasattr(value, "__dict__"):
                 vars(rebuilt).update(self(vars(value)))
             return rebuilt
@@ -111,7 +113,7 @@ class Mapper:
             if not changes:
                 return value
             clone = self._open[key] = _shallow_copy(value)
-            if key in self._cyclic:  # again, so that the ways back lead to the copy
+            if key in self._cyclic:  # map it again, so that its cycles lead to the copy
                 changes = list(self._changes(value))
         finally:
             del self._open[key]

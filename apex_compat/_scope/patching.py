@@ -4,7 +4,7 @@ from torch import nn
 
 from apex_compat._patches import SCOPES
 from apex_compat._scope import compiled, repair, replay
-from apex_compat._scope.stand_ins import stand_in
+from apex_compat._scope.lookalikes import lookalike
 
 _FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -17,4 +17,4 @@ def _install() -> None:
     compiled.install()
     replay.install()
     for cls in _FAST_PATHS:
-        SCOPES.replace(cls, "forward", lambda own: stand_in(own, "training", repair.attention))
+        SCOPES.replace(cls, "forward", lambda own: lookalike(own, "training", repair.attention))

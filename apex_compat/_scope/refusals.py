@@ -23,7 +23,7 @@ _WANTS_FLOAT = (
     r"(?i:\b(float|fp)32\b|float tensor|(be|expected) (a )?float\b|types other than float"
     r"|unsafe to autocast)"
 )
-#: Enough for a retry, which checks itself.
+#: A loose match is enough to retry an op: if fp32 does not help, the first error is raised.
 _ABOUT_DTYPES = re.compile(
     rf"{_HALF}|{_WANTS_FLOAT}|Float(Tensor|Type)?\b|(?i:dtype|scalar.?type|same type)"
 )
@@ -130,7 +130,7 @@ def _text(error: BaseException) -> str:
 
 
 def _is_about_half(error: BaseException) -> bool:
-    """Stricter than `is_refusal`, since nothing checks a message that we rewrite."""
+    """Whether to add advice. Stricter than `is_refusal`, since no retry confirms the match."""
     text = _text(error)
     if _RULED_OUT in vars(error) or not is_refusal(error) or _ONLY_MENTIONS.search(text):
         return False

@@ -27,7 +27,7 @@ _DRAW_FIRST = frozenset(
 
 
 class _Watcher(TorchFunctionMode):
-    """Sees each op alone, so a retry repeats none of the user's code."""
+    """The torch function mode that repairs. It retries one op, and so none of the user's code."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -59,7 +59,7 @@ WATCHER = _Watcher()
 
 
 def _is_composite(func: Any, name: str) -> bool:
-    """Whether it may do something and only then refuse. A built-in op checks its dtypes first."""
+    """Whether the op may have effects before it refuses. A built-in op checks its dtypes first."""
     if inspect.isfunction(func):
         return name in _DRAW_FIRST or not str(func.__module__).startswith("torch")
     return type(func).__module__ == "torch._ops" and not str(func).startswith("aten.")
@@ -126,7 +126,7 @@ def settle(site: Site, kind: Hashable) -> None:
 
 
 def attention(training: bool, forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
-    """Run one of torch's attention modules. In eval mode, any mode would cost it its fast path."""
+    """Run an attention module unwatched in eval mode, where watching turns off its fast path."""
     if torch.compiler.is_compiling() or training:
         return forward(module, *args, **kwargs)
     thread = state.local.state

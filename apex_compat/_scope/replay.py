@@ -65,7 +65,7 @@ def _for_backward(scope: Scope, pending: bool) -> Scope:
 
 
 def _needs_no_scope(region: state.Region) -> bool:
-    """In a healthy step under the user's autocast, code that restores autocast needs no more."""
+    """Whether autocast's own state is all there is to restore, as in a healthy torch.amp step."""
     return not (region.half or region.paused or region.dtype or region.watcher)
 
 
@@ -85,7 +85,7 @@ def _enter_hooks(enter: Any, hooks: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _run_backward(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """A backward pass inherits autocast. Ours would round the gradients of fp32 islands."""
+    """Turn our autocast off for a backward pass, or it would round fp32 islands' gradients."""
     thread = local.state
     thread.effects += 1
     try:
@@ -116,7 +116,7 @@ def _init_context(ctx: Any, *_: Any) -> None:
 
 
 def _prepare(context_class: Any) -> bool:
-    """Route one Function through us, unless it needs nothing."""
+    """Patch one Function for replay and repair. False for torch's and our own, which need none."""
     function = function_of(context_class)
     home = function.__module__ or ""
     if home != _CHECKPOINTS and home.startswith(_SELF_SUFFICIENT):

@@ -16,10 +16,10 @@ _CALLERS = 10
 
 
 class Opener(enum.Enum):
-    WRAPPER = "a module of an initialized model"
-    MODULE = "any other module"
-    BLOCK = "a with statement or a method"
-    SCRIPT = "the script, after a call of an initialized model"
+    WRAPPER = enum.auto()  # a module of an initialized model
+    MODULE = enum.auto()  # any other module
+    BLOCK = enum.auto()  # a `with` statement or a method
+    SCRIPT = enum.auto()  # the script, after a call of an initialized model
 
 
 @dataclass(eq=False, slots=True)

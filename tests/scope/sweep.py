@@ -42,10 +42,10 @@ KNOWN = {
     ("native_layer_norm", "devices disagree"),
     # On the CPU, its backward refuses an fp32 bias that has no weight beside it.
     ("native_layer_norm", "crash"),
-    # These follow each device's autocast, and differ only where the result itself overflows fp16,
-    # or for attention's weights, where its scores have lost their last digits.
+    # These follow each device's autocast, and differ only where the result itself overflows fp16.
     ("nn.functional.avg_pool3d", "devices disagree"),
     ("nn.functional.layer_norm", "devices disagree"),
+    # Its samples use dropout, whose masks differ. Without it, the values agree.
     ("nn.functional.multi_head_attention_forward", "devices disagree"),
     # Its chunked form, new in torch 2.14, is outside autocast. It is repaired, with a warning.
     ("nn.functional.linear_cross_entropy", "fails first on CUDA"),

@@ -2,7 +2,7 @@
 
 Libraries read ``forward.__code__`` to learn its arguments, TorchScript resolves names through
 ``__globals__`` and ``__closure__``, and torch.compile keeps its cache on the code object. A generic
-``*args`` wrapper would mislead all three, so each stand-in is compiled from this template.
+``*args`` wrapper would mislead all three, so each wrapper is compiled from this template.
 """
 
 import functools
@@ -25,7 +25,7 @@ def make(_amp_function, _amp_call, {free}):
 """
 
 
-def stand_in(function: Any, attribute: str, call: Callable[..., Any]) -> Any:
+def lookalike(function: Any, attribute: str, call: Callable[..., Any]) -> Any:
     """A function like this one, which goes through ``call`` for an instance with that attribute.
 
     It returns ``call(value of the attribute, function, self, args, kwargs)``.
@@ -82,7 +82,7 @@ def _compiled(
         kwargs=", ".join([*(f"{name!r}: {name}" for name in keywords), *more]),
         yield_from="yield from " * generator,
     )
-    file = f"<apex_compat stand-in {hash(source) % 2**32:x}>"
+    file = f"<apex_compat wrapper {hash(source) % 2**32:x}>"
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     namespace: dict[str, Any] = {}
     exec(compile(source, file, "exec"), namespace)
