@@ -66,6 +66,13 @@ CURES = (
         r"\b1(\.0?)?\s*-\s*\([^()]*(==|!=|<|>)",
     ),
     Cure(
+        "a uint8 mask, also in an installed package",
+        "call .bool() where the mask is made",
+        "tensors.byte_mask",
+        "only supports boolean masks|expected (BoolTensor|mask dtype to be Bool)",
+        _in(_T, "__setitem__ masked_fill masked_fill_ masked_scatter_ masked_select"),
+    ),
+    Cure(
         "`clamp_` of an integer tensor by a float",
         "make the bounds integers",
         "tensors.clamp_integers",
@@ -85,7 +92,7 @@ CURES = (
         "tensors.edit_view",
         "a view of a leaf Variable",
         _in(_T, "__iadd__ __imul__ __isub__ __itruediv__ __setitem__ add_ clamp_ copy_ div_")
-        + _in(_T, "fill_ masked_fill_ mul_ normal_ sub_ uniform_ zero_"),
+        + _in(_T, "fill_ masked_fill_ mul_ neg_ normal_ sub_ uniform_ zero_"),
     ),
     Cure(
         "a write to a CPU tensor at GPU indices",
@@ -103,14 +110,14 @@ CURES = (
         ("torch.nn.utils.rnn.pack_padded_sequence",),
     ),
     Cure(
-        "`self.parameters()` in a DataParallel replica",
+        "`next(self.parameters())` in a DataParallel replica",
         "take the dtype and device from an input",
         "devices.replica_parameters",
         pattern=r"next\(\s*self\.parameters\(\)",
     ),
     Cure(
         "an integer target in binary cross entropy, as `torch.full(shape, 1)` now makes",
-        "make the target float",
+        "make the target float: an integer tensor drops the fraction of a label such as 0.9",
         "losses.integer_target",
         f"Found dtype (Long|Int) but expected|{_NO_CAST}|expected scalar type",
         _in(_F, "binary_cross_entropy binary_cross_entropy_with_logits"),
@@ -203,7 +210,7 @@ CURES = (
         "pass int(count)",
         "arrays.float_count",
         "cannot be interpreted as an integer",
-        ("numpy.linspace",),
+        _in("numpy", "linspace logspace"),
     ),
     Cure(
         "stacking a generator",
@@ -239,7 +246,7 @@ CURES = (
         "pass integers",
         "randomness.whole_floats",
         "cannot be interpreted as an integer",
-        _in("random", "randrange Random.randrange"),
+        ("random.Random.randrange",),
     ),
 )
 
@@ -267,13 +274,19 @@ KEYWORDS = (
 
 CHANGES = (
     Change("`~` on uint8 is a logical not", (1, 1), "logical_not", _in(_T, "__invert__")),
-    Change("`+` of two masks counts", (1, 1), "add_masks", _in(_T, "__add__")),
+    Change(
+        "`+` of two masks counts",
+        (1, 1),
+        "add_masks",
+        (*_in(_T, "__add__ __iadd__ add"), "torch.add"),
+    ),
     Change(
         "`+`, `-`, `*` and `/` of an integer tensor and a float truncate the float",
         (1, 2),
         "truncate_operand",
         _in(_T, "__add__ __radd__ __sub__ __rsub__ __mul__ __rmul__ __truediv__")
-        + _in(_T, "__iadd__ __isub__ __imul__ __itruediv__ add sub mul div add_ sub_ mul_ div_"),
+        + _in(_T, "__iadd__ __isub__ __imul__ __itruediv__ add sub mul div add_ sub_ mul_ div_")
+        + _in("torch", "add sub mul div"),
     ),
     Change(
         "`grid_sample` and `affine_grid` align corners",
@@ -283,12 +296,25 @@ CHANGES = (
         r"\b(affine_grid|grid_sample)\((?!.*align_corners)",
     ),
     Change(
+        "a loop over a DataParallel replica's parameters finds them",
+        (1, 4),
+        "replica_parameters",
+        ("torch.nn.Module.named_parameters",),
+        through_torch=True,
+    ),
+    Change(
+        "a numpy integer as the divisor counts as a float",
+        (1, 4),
+        "numpy_divisor",
+        (*_in(_T, "__truediv__ div"), "torch.div"),
+    ),
+    Change(
         "`/` and `div` of integers truncate",
         (1, 5),
         "divide",
         (*_in(_T, "__truediv__ div"), "torch.div"),
         # What is named like an index, or comes second out of topk.
-        r"\w(_ids?|_?idx|_ix|_?indices|_?index|_?inds)\s*/[^/]"
+        r"\w(_ids?|_?idx|_ix|_?indices|_?index|_?inds)\s*/[^/]|torch\.div\(.*\bout="
         r"|,\s*(\w+)\s*=.*\b(topk|sort)\((?s:.{0,600}?)\b\2\s*/(?!/)",
     ),
     Change(
@@ -307,10 +333,17 @@ CHANGES = (
     ),
     Change("an integer over an integer tensor truncates", (1, 6), "over", _in(_T, "__rtruediv__")),
     Change(
+        "`cross_entropy` and `nll_loss` are 0, not NaN, when every target is ignored",
+        (1, 10),
+        "all_ignored",
+        _in(_F, "cross_entropy nll_loss"),
+        through_torch=True,
+    ),
+    Change(
         "`clamp` of an integer tensor keeps its dtype",
         (1, 11),
         "clamp",
-        (*_in(_T, "clamp"), "torch.clamp"),
+        _in(_T, "clamp clamp_max clamp_min") + _in("torch", "clamp clamp_max clamp_min"),
     ),
     Change(
         "`//` and `floor_divide` round toward zero",
@@ -318,6 +351,7 @@ CHANGES = (
         "floor_divide",
         (*_in(_T, "__floordiv__ floor_divide"), "torch.floor_divide"),
     ),
+    Change("`//=` rounds toward zero", (1, 12), "floor_divide_", _in(_T, "__ifloordiv__")),
     Change(
         "a number `//` a tensor rounds toward zero", (1, 12), "floor_over", _in(_T, "__rfloordiv__")
     ),

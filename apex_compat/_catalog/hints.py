@@ -46,6 +46,7 @@ NAMES: dict[str, str] = {
     **_each("numpy", "corrcoef(bias=) corrcoef(ddof=) save(fix_imports=)", "drop it"),
     "numpy.MachAr": "use numpy.finfo",
     "numpy.compat": "use the builtins, such as int for long",
+    "numpy.core.umath_tests": "write inner1d(a, b) as (a * b).sum(-1)",
     "numpy.deprecate": "use warnings.warn",
     "numpy.find_common_type": "use numpy.result_type",
     "numpy.histogramdd(normed=)": "write density=",
@@ -67,6 +68,7 @@ NAMES: dict[str, str] = {
         "named tensors are gone, so use positions",
     ),
     "torch.align_tensors": "named tensors are gone, so use positions",
+    "torch._thnn": "use the functions of torch.nn.functional",
     "torch._np": "import numpy",
     "torch._six.raise_from": "write `raise error from cause`",
     "torch.autograd.gradcheck(check_sparse_nnz=)": "write masked=",
@@ -144,17 +146,31 @@ ERRORS = (
         "Pass `--as-torch 1.4` to `run`, or write `//`",
         "tensors used as indices must be long|Expected dtype int\\S*( or int64)? for index"
         "|Expected tensor for argument #1 'indices'.*(Float|Half)|Index is supposed to be"
-        "|only integer tensors of a single element|(indices|index) must be .*not float",
+        "|only integer tensors of a single element|(indices|index) must be .*not float"
+        "|one_hot is only applicable|expected scalar type Long but found Float"
+        "|expected target dtype to be Long|argument 'size'.*(type|got) Tensor",
         as_torch=True,
     ),
     Error(
         "Found dtype Long but expected Float",
         "`torch.full` with an integer gave floats until torch 1.5",
         "Pass `--as-torch 1.4` to `run`, or write `torch.full(shape, 1.0)`",
-        "Found dtype Long but expected|can't be cast to the desired output type (Long|long)"
+        "Found dtype Long but expected"
         "|not implemented for 'Long'|Got: Long|expected scalar type Float but found Long"
         "|(long int|Long) (!=|and) [Ff]loat",
         as_torch=True,
+    ),
+    Error(
+        "can't be cast to the desired output type Long",
+        "Until torch 1.5, `div(out=)` of integers truncated, and `torch.full` made float labels",
+        'Pass `--as-torch 1.4` to `run`, or write `rounding_mode="trunc"` or `.float()`',
+        "can't be cast to the desired output type [Ll]ong",
+        as_torch=True,
+    ),
+    Error(
+        "a view of a leaf Variable that requires grad",
+        "A parameter's slice is edited by an op that `run` does not cure",
+        "Make the edit under `torch.no_grad()`",
     ),
     Error(
         "Subtraction, the `-` operator, with a bool tensor is not supported",
@@ -164,8 +180,8 @@ ERRORS = (
     ),
     Error(
         "only supports boolean masks",
-        "A mask is uint8, in an installed package or where `run` cannot see it",
-        "Call `.bool()` where the mask is made, or use `apex-compat migrate` on that package",
+        "A mask is uint8, where `run` does not convert it",
+        "Call `.bool()` where the mask is made",
         "only supports boolean masks|expected (BoolTensor|mask dtype to be Bool)",
     ),
     Error(
@@ -177,7 +193,7 @@ ERRORS = (
         "invalid index of a 0-dim tensor",
         "`loss.data[0]` is from before torch 0.5",
         "Write `loss.item()`",
-        pattern=r"(?i)loss\w*\.data\[0\]",
+        pattern=r"(?i)loss(_?[a-z])?\.data\[0\]",
     ),
     Error(
         "is a view and is being modified inplace",
@@ -198,12 +214,12 @@ ERRORS = (
         "linspace() received an invalid combination",
         "`steps` was 100 by default, and could be a float",
         "Pass it, as an int",
+        pattern=r"torch\.linspace\([^,()]+,[^,()]+\)",
     ),
     Error(
         "_conv_forward() missing 1 required positional argument",
         "It takes the bias since torch 1.8",
         "Pass `self.bias`",
-        pattern=r"self\._conv_forward\(\w+, *[\w.]+\)",
     ),
     Error(
         "only 0-dimensional arrays can be converted to Python scalars",
@@ -233,7 +249,10 @@ ERRORS = (
         "Pass `allow_pickle=True`, if you trust the file",
     ),
     Error(
-        "invalid mode: 'rU'", "Python 3.11 removed that mode", 'Write `"r"`', pattern="['\"]rU['\"]"
+        "invalid mode: 'rU'",
+        "Python 3.11 removed that mode",
+        'Write `"r"`',
+        pattern=r"\bopen\(.*['\"]rU['\"]",
     ),
     Error(
         "fatal error: THC/THC.h",

@@ -129,6 +129,7 @@ LIBRARIES = (
         "0.23",
         "use scipy.optimize.linear_sum_assignment",
     ),
+    Library("scikit-learn", "sklearn.externals.joblib", "0.23", "import joblib"),
     Library(
         "tensorflow",
         "tensorflow.contrib",

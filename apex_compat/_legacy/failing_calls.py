@@ -43,7 +43,9 @@ def install(hooks: Hooks, notices: Notices) -> None:
             remedies.setdefault(target, []).append(remedy)
     for target, own in remedies.items():
         targets.wrap(hooks, target, functools.partial(_with_remedies, own))
-    targets.wrap(hooks, "torch.Tensor.fill_", lambda fill: _function("losses.noting")(fill))
+    # These two stop a cure from giving a wrong result without an error.
+    targets.wrap(hooks, "torch.Tensor.fill_", lambda own: _function("losses.noting")(own))
+    targets.wrap(hooks, "torch.Tensor.__invert__", lambda own: _function("tensors.guarding")(own))
 
 
 def _with_remedies(remedies: list[_Remedy], original: Function) -> Function:

@@ -4,6 +4,8 @@ Each function gets today's function and the arguments of a call from one of the 
 """
 
 import functools
+import inspect
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from apex_compat._catalog.behaviours import CHANGES, Change
 from apex_compat._legacy import callers, targets
+from apex_compat._legacy.cures import _torch_private
 from apex_compat._legacy.cures.tensors import is_integer, truncated
 from apex_compat._legacy.hooks import Hooks
 from apex_compat._legacy.targets import Function
@@ -40,15 +43,15 @@ def logical_not(today: Function, x: Tensor) -> Any:
     return x.logical_not().byte() if x.dtype is torch.uint8 else today(x)
 
 
-def add_masks(today: Function, x: Tensor, other: Any) -> Any:
-    both = x.dtype is torch.bool and getattr(other, "dtype", None) is torch.bool
-    return today(x.byte() if both else x, other)
+def add_masks(today: Function, x: Any, *args: Any, **options: Any) -> Any:
+    both = len(args) == 1 and all(getattr(t, "dtype", None) is torch.bool for t in (x, *args))
+    return x.byte() + args[0] if both and not options else today(x, *args, **options)
 
 
 def truncate_operand(today: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """A bool tensor is left out: as a mask it is nearly always converted first."""
-    if is_integer(x) and x.dtype is not torch.bool:
-        args = tuple(map(truncated, args))
+    if isinstance(x, Tensor) and is_integer(x) and x.dtype is not torch.bool:
+        args = tuple(int(arg) if isinstance(arg, Integral) else truncated(arg) for arg in args)
     return today(x, *args, **kwargs)
 
 
@@ -57,6 +60,11 @@ def align_corners(today: Function, *args: Any, **kwargs: Any) -> Any:
     if not given and kwargs.get("align_corners") is None:
         kwargs["align_corners"] = True
     return today(*args, **kwargs)
+
+
+def numpy_divisor(today: Function, input: Any, other: Any, **kwargs: Any) -> Any:
+    is_numpy = isinstance(other, Integral) and not isinstance(other, int)
+    return today(input, float(other) if is_numpy else other, **kwargs)
 
 
 def divide(today: Function, input: Any, other: Any, **kwargs: Any) -> Any:
@@ -72,9 +80,14 @@ def over(today: Function, x: Tensor, number: Any) -> Any:
 
 
 def floor_divide(today: Function, input: Any, other: Any, **kwargs: Any) -> Any:
-    if not isinstance(other, (Tensor, int, float)):
+    is_operand = isinstance(other, (Tensor, Real))
+    if not is_operand:
         return today(input, other, **kwargs)
     return torch.div(input, other, rounding_mode="trunc", **kwargs)
+
+
+def floor_divide_(today: Function, input: Tensor, other: Any) -> Any:
+    return input.div_(other, rounding_mode="trunc")
 
 
 def floor_over(today: Function, x: Tensor, number: Any) -> Any:
@@ -98,6 +111,20 @@ def clamp(today: Function, input: Tensor, *bounds: Any, **kwargs: Any) -> Any:
         bounds = tuple(map(_bound, bounds))
         kwargs |= {name: _bound(kwargs[name]) for name in ("min", "max") if name in kwargs}
     return today(input, *bounds, **kwargs)
+
+
+def all_ignored(today: Function, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(today).bind(*args, **kwargs).arguments
+    loss, target = today(*args, **kwargs), given["target"]
+    if loss.dim() or not is_integer(target):
+        return loss
+    return loss.where((target != given.get("ignore_index", -100)).any(), 0)
+
+
+def replica_parameters(today: Function, module: Any, *args: Any, **kwargs: Any) -> Any:
+    if _torch_private.is_replica(module):
+        return _torch_private.replica_weights(module, *args, **kwargs)
+    return today(module, *args, **kwargs)
 
 
 def zero_grad(today: Function, owner: Any, set_to_none: bool = False) -> Any:

@@ -1,5 +1,6 @@
 """Finding the functions that the catalog names, and putting wrappers in their place."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -42,7 +43,10 @@ def wrap(hooks: Hooks, name: str, make: Callable[[Function], Function]) -> None:
         if (original := getattr(owner, attribute, None)) is None:
             return
         wrapper = functools.wraps(original)(make(original))
-        if not inspect.isfunction(original):  # pickle finds the wrapper by these two
+        if inspect.isfunction(original):  # getfullargspec does not follow __wrapped__
+            with contextlib.suppress(ValueError):  # it wraps a compiled function
+                vars(wrapper)["__signature__"] = inspect.signature(original)
+        else:  # pickle finds the wrapper by its module and name
             is_method = inspect.isclass(owner)
             wrapper.__module__ = owner.__module__ if is_method else path
             wrapper.__qualname__ = f"{owner.__name__}.{attribute}" if is_method else attribute

@@ -27,6 +27,7 @@ _FAULTS = {
 
 
 def plan(text: str, path: Path) -> tuple[list[Edit], list[Finding]]:
+    text = text.replace("\r", "\n")
     code = _NOT_CODE.sub(lambda match: " " * len(match[1]) if match[1] else match[0], text)
     findings = []
     for pattern, (cause, edit) in _FAULTS.items():

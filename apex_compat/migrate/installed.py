@@ -3,6 +3,8 @@
 import functools
 import importlib
 import importlib.metadata
+import inspect
+import pkgutil
 import re
 import sys
 import warnings
@@ -12,7 +14,7 @@ from types import ModuleType
 from apex_compat._catalog.libraries import Library
 from apex_compat.migrate.neighbours import module_beside
 
-__all__ = ["first_missing", "is_missing", "is_too_new"]
+__all__ = ["first_missing", "is_missing", "is_too_new", "lacks_keyword"]
 
 _CHECKED = ("numpy", "torch", "torchvision")
 #: Their attributes are made on demand, or importing them runs a program.
@@ -32,6 +34,13 @@ def first_missing(name: str, path: Path | None) -> str | None:
         return None
     missing = _walk(name, into_classes=False)
     return missing if missing != package else None
+
+
+def lacks_keyword(name: str, keyword: str) -> bool:
+    try:
+        return keyword not in inspect.signature(pkgutil.resolve_name(name)).parameters
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return True
 
 
 @functools.cache

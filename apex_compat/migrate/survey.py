@@ -21,11 +21,15 @@ from apex_compat.migrate.source import Source
 
 __all__ = ["SURVEY"]
 
+_TELLING = re.compile(r"\._sync_params|\.(itemset|tostring|check_forward_hidden)$")
 #: A method's owner does not show in the source, so only those with a telling name are looked for.
 _METHODS = {
     word: name for name in MEMBERS if (word := name.rpartition(".")[2]) not in ("fft", "next")
 }
-_GUARD = re.compile(r"(?i)version|hasattr|ancient|is_available|\bPY[23]|torch_?1")
+_METHODS |= {name.rpartition(".")[2]: name for name in hints.NAMES if _TELLING.search(name)}
+_GUARD = re.compile(r"(?i)type_checking|version|hasattr|ancient|is_available|\bPY[23]|torch_?1")
+_HINTED = {name[:-2].partition("(")[2] for name in hints.NAMES if "(" in name}
+_DOCSTRING = re.compile("\"\"\"|'''")
 _CAUGHT = re.compile(r"\b(ImportError|ModuleNotFoundError|AttributeError|(Base)?Exception)\b")
 
 
@@ -48,7 +52,12 @@ def _through_attribute(source: Source, node: ast.Attribute) -> list[str]:
     """The whole chain of attributes that ends here."""
     if not isinstance(node.ctx, ast.Load) or isinstance(source.parent(node), ast.Attribute):
         return []
-    name = scopes.dotted_name(source, node) or _METHODS.get(node.attr)
+    name = scopes.dotted_name(source, node)
+    if not name and node.attr in _METHODS and f"def {node.attr}(" not in source.text:
+        call = source.parent(node)  # ElementTree's tostring takes an argument, and an array's none
+        name = (
+            None if node.attr == "tostring" and getattr(call, "args", True) else _METHODS[node.attr]
+        )
     return [name] if name else []
 
 
@@ -92,10 +101,14 @@ def _is_guarded(source: Source, node: ast.AST) -> bool:
     return False
 
 
-@rule("|".join(rf"\b{keyword.old}\s*=" for keyword in KEYWORDS), ast.Call)
+@rule("|".join(rf"\b{old}\s*=" for old in [*(row.old for row in KEYWORDS), *_HINTED]), ast.Call)
 def keywords(source: Source, call: ast.Call) -> Results:
     name = (scopes.dotted_name(source, call.func) or "").replace("save_image", "make_grid")
     package, function = name.partition(".")[0], name.rpartition(".")[2]
+    for keyword in call.keywords:
+        advice = hints.NAMES.get(gone := f"{name}({keyword.arg}=)")
+        if advice and installed.lacks_keyword(name, str(keyword.arg)):
+            yield Finding(source.start(keyword), f"{gone} was removed: {advice}", Kind.EDIT)
     for row in KEYWORDS:
         targets = (target.removesuffix(".__init__").split(".") for target in row.targets)
         if any((parts[0], parts[-1]) == (package, function) for parts in targets):
@@ -115,10 +128,14 @@ def function_instances(source: Source, node: ast.ClassDef) -> Results:
 
 @rule(r"\A", ast.Module)
 def patterns(source: Source, module: ast.Module) -> Results:
+    text = source.text.replace("\r", "\n")
+    for node in source.near(_DOCSTRING):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            text = text[: source.start(node)].ljust(source.end(node)) + text[source.end(node) :]
     for pattern, kind, message in _patterns(source):
-        for match in re.finditer(pattern, source.text):
+        for match in re.finditer(pattern, text):
             offset = match.end() - 1
-            if "#" not in source.text[source.text.rfind("\n", 0, offset) + 1 : offset]:
+            if "#" not in text[text.rfind("\n", 0, offset) + 1 : offset]:
                 yield Finding(offset, message, kind)
 
 

@@ -27,6 +27,7 @@ torch.distributed.all_reduce_multigpu([x])
 import scipy.misc; scipy.misc.imread("a.png")
 _, best = x.topk(2)
 beam = best / 5
+self._sync_params(), x.tostring(), np.histogram(x, normed=True)
 """
 HEALTHY = """
 import os, numpy as np, torch, torchvision.models as models
@@ -40,6 +41,8 @@ except ImportError:
     pass
 if torch.__version__ < "1.0":
     from torch.utils.ffi import create_extension
+'''Once: loss.data[0]'''
+modes, first, xml = ["rU"], loss_vec.data[0], tree.tostring(root)
 os.path.getsize("a"), models.alexnet().features, torch.ops.mine.op, torch.nn.functional.relu
 torch.load("a.pt"), torch.backends.cudnn.benchmark, np.random.rand, torch.float32.is_signed
 """
@@ -71,7 +74,7 @@ def test_everything_is_listed_at_once_and_nothing_runs(doctor, write, tmp_path):
         Kind.RESTORED: [4, 5, 8, 9],
         Kind.OPTION: [10, 11, 17],
         Kind.LIBRARY: [6],
-        Kind.EDIT: [12, 13, 14, 15],
+        Kind.EDIT: [12, 13, 14, 15, 18],
     }
     assert "pip install 'transformers<4.50'" in listed[Kind.LIBRARY]["train.py:6"][0]
     assert len(listed[Kind.EDIT]["train.py:13"]) == 2

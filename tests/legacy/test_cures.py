@@ -1,6 +1,7 @@
 """What the cures must refuse or leave alone, and those that the recordings cannot show."""
 
 import copy
+import inspect
 import os
 import pickle
 import random
@@ -21,20 +22,41 @@ from tests.training import Runs, backward, batch, start, wrap
 pytestmark = pytest.mark.usefixtures("installed")
 
 
-def test_a_view_is_not_edited_by_a_value_that_needs_a_gradient():
+def test_a_parameter_itself_is_still_not_edited():
     weight = nn.Parameter(torch.zeros(2))
-    with pytest.raises(RuntimeError, match="view of a leaf"):
-        weight[0] = torch.ones((), requires_grad=True)
     with pytest.raises(RuntimeError, match="a leaf Variable"):
         weight += 1
     assert weight.tolist() == [0, 0]
 
 
-def test_labels_that_have_lost_a_fraction_are_refused():
-    label = torch.full((2,), 1)
-    assert F.binary_cross_entropy(torch.ones(2), label) == 0
+@pytest.mark.parametrize(
+    "smooth",
+    [
+        lambda label: label.fill_(0.9),
+        lambda label: label.data.fill_(np.float32(0.9)),
+        lambda label: label.fill_(torch.tensor(0.9)),
+        lambda label: label.__setitem__(slice(None), 0.9),
+        lambda label: label.copy_(torch.rand(2)),
+    ],
+)
+def test_labels_that_have_lost_a_fraction_are_refused(smooth):
+    label = torch.full((2,), 0)
+    assert F.binary_cross_entropy(torch.ones(2), label.fill_(1).view(2)) == 0
+    smooth(label)
     with pytest.raises(RuntimeError, match="Long"):
-        F.binary_cross_entropy(torch.ones(2), label.fill_(0.9))
+        F.binary_cross_entropy(torch.ones(2), label)
+
+
+def test_a_subtracted_mask_is_not_inverted_bitwise():
+    assert (~KEEP)[0] == 254
+    with pytest.raises(RuntimeError, match="as-torch"):
+        _ = ~(1 - (KEEP == 0))
+    with apex_compat.install(as_torch="1.1"):
+        assert (~(1 - (KEEP == 0))).tolist() == [0, 0, 1, 1]
+
+
+def test_a_patched_function_shows_its_arguments():
+    assert inspect.getfullargspec(torch.optim.Adam.__init__).args[:3] == ["self", "params", "lr"]
 
 
 @pytest.mark.parametrize(
@@ -175,14 +197,21 @@ def test_lengths_may_be_on_the_gpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("level", ["O0", "O1", "O2"])
-def test_a_replica_lists_its_own_weights(level):
+@pytest.mark.parametrize("as_torch", [None, "1.4"])
+def test_a_replica_gives_its_own_first_weight_and_all_only_as_of_old(level, as_torch):
     class Net(nn.Sequential):
         def forward(self, x):
             assert next(self.parameters()).device == x.device
-            return super().forward(x) * len(list(self.parameters()))
+            assert list(self.parameters())[0].device == x.device  # noqa: RUF015
+            counts.add(len(list(self.parameters())))
+            return super().forward(x)
 
-    model = wrap(Net(nn.Linear(4, 4), nn.Linear(4, 1)).cuda(), level)
-    assert_close(nn.DataParallel(model)(batch("cuda")), model(batch("cuda")), atol=1e-2, rtol=0)
+    counts = set()
+    with apex_compat.install(as_torch=as_torch):
+        model = wrap(Net(nn.Linear(4, 4), nn.Linear(4, 1)).cuda(), level)
+        parallel = nn.DataParallel(model)(batch("cuda"))
+    assert counts == {4 if as_torch else 0}
+    assert_close(parallel, model(batch("cuda")), atol=1e-2, rtol=0)
 
 
 KEEP, OTHER = torch.tensor([1, 1, 0, 0]).byte(), torch.tensor([1, 0, 1, 0]).byte()
@@ -240,4 +269,4 @@ def test_as_torch_keeps_zeroed_gradients_under_amp():
 def test_a_bad_option_is_named_and_changes_nothing(options, error):
     with pytest.raises(error, match=str(*options.values())):
         apex_compat.install(**options)
-    assert (1 - torch.tensor(True)).item() is False
+    assert 1 - torch.tensor(True) == 0

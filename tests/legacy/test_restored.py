@@ -77,9 +77,7 @@ def test_an_old_module_runs_as_it_is_and_the_common_methods_stay_unpatched(insta
     pytest.importorskip("numpy")
     write("old.py", OLD_MODULE)
     assert load("old").results() == OLD_RESULTS
-    assert not {"__getitem__", "view", "masked_fill", "masked_select", "cuda", "to"} & set(
-        vars(torch.Tensor)
-    )
+    assert not {"__getitem__", "view", "cuda", "to"} & set(vars(torch.Tensor))
 
 
 def test_the_same_module_runs_alone_once_migrated(write, load):

@@ -118,6 +118,7 @@ NAMES: dict[str, Removed] = {
 }
 
 MEMBERS: dict[str, Removed] = {
+    "PIL.ImageDraw.ImageDraw.multiline_textsize": ours("text.textsize", "use multiline_textbbox"),
     "PIL.ImageDraw.ImageDraw.textsize": ours("text.textsize", "use textbbox((0, 0), text)[2:]"),
     "PIL.ImageFont.FreeTypeFont.getsize": ours("text.getsize", "use getbbox(text)[2:]"),
     "PIL.ImageFont.ImageFont.getsize": ours("text.getsize", "use getbbox(text)[2:]"),

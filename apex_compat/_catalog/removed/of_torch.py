@@ -170,7 +170,7 @@ _TORCHVISION = {
     "transforms.functional.scale": moved("torchvision.transforms.functional.resize"),
     "transforms.transforms._get_image_size": _IMAGE_SIZE,
     "transforms.transforms._pil_interpolation_to_str": ours(
-        "vision.INTERPOLATIONS", "use InterpolationMode, whose members have a value"
+        "vision.interpolations()", "use InterpolationMode, whose members have a value"
     ),
 }
 NAMES = {f"torch.{name}": row for name, row in _TORCH.items()}

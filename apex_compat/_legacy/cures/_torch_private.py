@@ -41,9 +41,19 @@ def stand_for(hooks: Hooks, torch: Any, wrapper: Any, original: Any) -> None:
         hooks.insert(allowed, 0, wrapper)
 
 
-def replica_weights(replica: Any, *args: Any) -> Iterator[tuple[str, Any]]:
+def version(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_replica(module: Any) -> bool:
+    return "_former_parameters" in vars(module)
+
+
+def replica_weights(replica: Any, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
     """Takes the arguments of ``named_parameters``."""
-    return replica._named_members(lambda m: vars(m).get("_former_parameters", {}).items(), *args)
+    return replica._named_members(
+        lambda module: vars(module).get("_former_parameters", {}).items(), *args, **kwargs
+    )
 
 
 def when_cuda_starts(torch: Any, action: Callable[[], None]) -> None:

@@ -1,6 +1,8 @@
 """Mixing the CPU with a GPU, and DataParallel's replicas."""
 
 import functools
+import linecache
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from apex_compat._legacy import targets
+from apex_compat._legacy import callers, targets
 from apex_compat._legacy.cures import INCURABLE, _torch_private
 from apex_compat._legacy.hooks import Hooks
 from apex_compat._legacy.targets import Function
+
+_TAKES_ONE = re.compile(r"\bnext\b|__next__|\)\[-?\d")
 
 
 def indexing(hooks: Hooks, announce: Callable[[], None]) -> None:
@@ -60,16 +64,19 @@ def _on_cpu(value: Any) -> Any:
 
 
 def replica_parameters(hooks: Hooks, announce: Callable[[], None]) -> None:
-    """Only replicas get another ``named_parameters``. It holds them weakly, to make no cycle."""
+    """Only replicas get another ``named_parameters``. It holds them weakly, to make no cycle.
 
-    def named_parameters(
-        replica: Callable[[], Any],
-        prefix: str = "",
-        recurse: bool = True,
-        remove_duplicate: bool = True,
-    ) -> Iterator[tuple[str, Tensor]]:
+    A loop over a replica's parameters does nothing today, and scripts rely on that. So only a line
+    that takes the first one, and would raise, gets them.
+    """
+
+    def named_parameters(replica: Callable[[], Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        frame = callers.caller("torch")
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        if line and not _TAKES_ONE.search(line):
+            return nn.Module.named_parameters(replica(), *args, **kwargs)
         announce()
-        return _torch_private.replica_weights(replica(), prefix, recurse, remove_duplicate)
+        return _torch_private.replica_weights(replica(), *args, **kwargs)
 
     def with_parameters(replicate: Function) -> Function:
         def replica_of(module: nn.Module) -> Any:

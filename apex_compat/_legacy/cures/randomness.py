@@ -1,7 +1,7 @@
 """Arguments that ``random`` now refuses. As methods, these get the generator first."""
 
 from collections.abc import Set
-from numbers import Integral
+from numbers import Real
 from typing import Any
 
 from apex_compat._legacy.cures import INCURABLE
@@ -16,8 +16,8 @@ def seed_with_hash(seed: Function, *args: Any, **kwargs: Any) -> Any:
     """Anything but an int was hashed, to an unsigned number."""
 
     def hashed(value: Any) -> Any:
-        is_numpy = isinstance(value, Integral) and not isinstance(value, int)
-        return hash(value) % 2**64 if is_numpy else value
+        refused = isinstance(value, (Real, tuple)) and not isinstance(value, (int, float))
+        return hash(value) % 2**64 if refused else value
 
     return _converted(seed, args, kwargs, hashed)
 

@@ -6,8 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apex_compat._legacy import callers
 from apex_compat._legacy.cures import INCURABLE
 from apex_compat._legacy.targets import Function
+from apex_compat.masks import as_mask
+
+_made_byte_masks = False
 
 
 def is_integer(value: object) -> bool:
@@ -24,10 +28,35 @@ def truncated(value: Any) -> Any:
 
 
 def subtract_mask(subtract: Function, mask: Tensor, number: Any) -> Any:
-    """Comparisons gave uint8. The complement of one is a mask too, and so is bool now."""
+    """Comparisons gave uint8, and so did this. A bool result would saturate in a sum of masks."""
+    global _made_byte_masks
     if mask.dtype is not torch.bool or isinstance(number, bool) or not isinstance(number, Real):
         return INCURABLE
-    return ~mask if is_integer(number) and number == 1 else subtract(mask.byte(), number)
+    _made_byte_masks = True
+    return subtract(mask.byte(), truncated(number) if float(number).is_integer() else number)
+
+
+def guarding(invert: Function) -> Function:
+    """Wrap ``~``, which would turn a mask from `subtract_mask` into one that is all nonzero."""
+    global _made_byte_masks
+    _made_byte_masks = False
+
+    def __invert__(self: Tensor) -> Any:
+        if _made_byte_masks and self.dtype is torch.uint8 and callers.is_users(callers.caller()):
+            raise RuntimeError(
+                "apex_compat: this script subtracts masks, as under torch 1.1, where ~ on uint8 "
+                "was a logical not. It is bitwise now. Pass --as-torch 1.1 to `apex-compat run`."
+            )
+        return invert(self)  # your call: apex_compat only passes it on
+
+    return __invert__
+
+
+def byte_mask(method: Function, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    mask, *rest = args or [kwargs.pop("mask", None)]
+    if getattr(mask, "dtype", None) is not torch.uint8:
+        return INCURABLE
+    return method(tensor, as_mask(mask), *rest, **kwargs)
 
 
 def clamp_integers(clamp: Function, tensor: Tensor, *bounds: Any, **named: Any) -> Any:
@@ -43,15 +72,8 @@ def divide_integers(divide: Function, tensor: Tensor, other: Any, **options: Any
 
 
 def edit_view(edit: Function, view: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The edit used to make the parameter a non-leaf, so scripts only ever wanted its values."""
-    operands = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-    if not torch.is_grad_enabled() or any(_needs_gradient(each, view) for each in operands):
+    """After such an edit, backward refused the parameter. So scripts only wanted its values."""
+    if not torch.is_grad_enabled():
         return INCURABLE
     with torch.no_grad():
         return edit(view, *args, **kwargs)
-
-
-def _needs_gradient(operand: Tensor, view: Tensor) -> bool:
-    """``view[i] += x`` ends by writing a view of the same parameter, which does not count."""
-    memory = operand.untyped_storage().data_ptr()
-    return operand.requires_grad and memory != view.untyped_storage().data_ptr()

@@ -9,21 +9,24 @@ import torch
 from torch import Tensor, nn
 
 __all__ = [
-    "INTERPOLATIONS",
     "ConvBNReLU",
     "NewEmptyTensorOp",
     "gen_bar_updater",
+    "interpolations",
     "model_urls",
     "new_empty_tensor",
     "output_size",
 ]
 
-INTERPOLATIONS = {
-    code: f"PIL.Image.{name}"
-    for code, name in enumerate("NEAREST LANCZOS BILINEAR BICUBIC BOX HAMMING".split())
-}
+_FILTERS = "NEAREST LANCZOS BILINEAR BICUBIC BOX HAMMING".split()
 #: The weights that a model had before it had a choice, in order of preference.
 _FIRST_WEIGHTS = ("IMAGENET1K_V1", "KINETICS400_V1", "COCO_V1", "COCO_WITH_VOC_LABELS_V1")
+
+
+def interpolations() -> dict[object, str]:
+    """Names by Pillow's number, and by the mode that transforms now keep in its place."""
+    modes = importlib.import_module("torchvision.transforms").InterpolationMode
+    return {key: f"PIL.Image.{n}" for code, n in enumerate(_FILTERS) for key in (code, modes[n])}
 
 
 def model_urls(family: str) -> dict[str, str]:
