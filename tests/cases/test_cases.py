@@ -40,6 +40,8 @@ def test_case(path, default_device):
     source = path.read_text()
     if "revlib" in source:
         pytest.importorskip("revlib")
+    if "fullgraph=True" in source and torch.__version__ < "2.13":
+        pytest.skip("the wrappers trace into one graph only on torch 2.13 and later")
     if "Needs two GPUs" in source and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     if needs_own_process(source):

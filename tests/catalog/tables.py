@@ -56,7 +56,7 @@ TABLES = {
 
 
 def with_tables(page):
-    text = (DOCS / page).read_text()
+    text = (DOCS / page).read_text("utf-8")
     for (where, heading), rows in TABLES.items():
         if where == page:
             lines = [heading, "|---" * len(rows[0]) + "|", *(f"| {' | '.join(r)} |" for r in rows)]
@@ -67,4 +67,4 @@ def with_tables(page):
 
 if __name__ == "__main__":
     for page, _ in TABLES:
-        (DOCS / page).write_text(with_tables(page))
+        (DOCS / page).write_text(with_tables(page), "utf-8")

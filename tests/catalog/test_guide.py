@@ -35,4 +35,4 @@ def test_a_quoted_message_is_in_the_code(message):
 
 @pytest.mark.parametrize("page", sorted({page for page, _ in tables.TABLES}))
 def test_the_tables_are_those_of_the_catalog(page):
-    assert (tables.DOCS / page).read_text() == tables.with_tables(page)
+    assert (tables.DOCS / page).read_text("utf-8") == tables.with_tables(page)

@@ -22,7 +22,7 @@ save_image(x, "a.png", range=(0, 1))
 F.grid_sample(x, x)
 state = torch.load("last.pt")
 total = loss.data[0]  # not this loss.data[0]
-np.fv(1), torch.never_existed
+np.loads(1), torch.never_existed
 torch.distributed.all_reduce_multigpu([x])
 import scipy.misc; scipy.misc.imread("a.png")
 _, best = x.topk(2)
@@ -106,7 +106,7 @@ def test_extensions_notebooks_and_unreadable_files_are_listed(doctor, write):
     )
     write("ops/fine.cpp", "#define AT_CHECK TORCH_CHECK\nAT_CHECK(true);")
     write("two.py", "print 'x'")
-    cell = {"cell_type": "code", "source": ["import numpy\n", "numpy.pv(1)"]}
+    cell = {"cell_type": "code", "source": ["import numpy\n", "numpy.loads(1)"]}
     write("a.ipynb", json.dumps({"cells": [cell], "nbformat": 4}))
     status, listed = doctor(".")
     assert list(listed[Kind.EXTENSION]) == ["ops/roi.cu:2", "ops/roi.cu:3", "ops/roi.cu:5"]
@@ -134,7 +134,7 @@ DDP = """class Mine(torch.nn.parallel.DistributedDataParallel):
         ("torch.tensor(1.0).data[0]", [], "loss.item()"),
         ("import tensorflow; tensorflow.contrib", [], "HParams"),
         (DDP + "Mine()._sync_params()", [], "super().forward()"),
-        ("import numpy; numpy.fv", [], "numpy-financial"),
+        ("import numpy; numpy.loads", [], "pickle.loads"),
         ("from torch.utils.ffi import _wrap_function", [], "cpp_extension"),
         ("raise KeyError('names')", [], None),
     ],

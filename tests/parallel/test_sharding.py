@@ -57,6 +57,12 @@ FORMS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def needs_a_recent_fully_shard(request):
+    if "cpu-fully_shard" in request.node.name and torch.__version__ < "2.6":
+        pytest.skip("before torch 2.6, fully_shard needs CUDA")
+
+
 @contextlib.contextmanager
 def unsynchronised(model):
     if hasattr(model, "no_sync"):

@@ -97,6 +97,8 @@ def test_a_norm_takes_fp32_weights_and_stays_half(norm, device):
 @pytest.mark.parametrize("make", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_recurrent_layer_at_o4_keeps_gradients_below_the_range_of_fp16(make, frozen, device):
+    if make is nn.LSTM and torch.__version__ < "2.5":
+        pytest.skip("torch 2.4's autocast sends a bf16 LSTM to oneDNN even where the CPU has none")
     torch.manual_seed(0)
     reference = make(4, 4, 2, bidirectional=True).to(device)
     model, seen = nn.Sequential(copy.deepcopy(reference)), []
