@@ -32,17 +32,18 @@ struct Element {
 };
 
 struct Sum {
+  static constexpr bool kAtomic = false;  // whether blocks may add their terms in any order
   template <class V, class Bits> using Term = V;
   template <class T> static INLINE T fold(T a, T b) { return a + b; }
 };
 
 // For terms that are not negative.
-struct Max {
-  template <class V, class Bits> using Term = V;
+struct Max : Sum {
   template <class T> static INLINE T fold(T a, T b) { return larger(a, b); }
 };
 
 struct WrappingSum : Sum {
+  static constexpr bool kAtomic = true;
   template <class V, class Bits> using Term = Bits;
 };
 

@@ -1,14 +1,40 @@
 // Depthwise Conv3d. Neighbouring threads follow the axis that is contiguous in memory, x or the
 // channel, so that both memory formats coalesce. Each thread walks down y, where it can keep a
 // value in a register for the three taps that use it. Reuse along z and x is left to L1.
+// Where channels are adjacent and aligned, a thread takes kWidth of them in each access.
 #include "common/depthwise.h"
 
 #include "cuda/block.cuh"
 #include "cuda/resident.cuh"
 
 constexpr int kThreads = 128;
-constexpr int kStrip = 8;  // rows of the target for each thread
-constexpr int kRun = 32;   // rows of the gradient that a thread sums in one walk
+constexpr int kRun = 32;  // rows of the gradient that a thread sums in one walk
+// Rows of the target for each thread. With several channels, more would not fit in registers.
+template <int kWidth> constexpr int kStripOf = kWidth == 1 ? 8 : 4;
+
+// Adjacent channels, which the compiler moves in one access because of their alignment.
+template <class T, int kWidth>
+struct alignas(sizeof(T) * kWidth) Lanes {
+  T lane[kWidth];
+};
+
+// The channels at `from + offset`, widened, or zeros if the offset is negative.
+template <int kWidth, class T>
+INLINE Lanes<Wide<T>, kWidth> load_lanes(const T* from, Index offset) {
+  Lanes<T, kWidth> stored = {};
+  if (offset >= 0) stored = *reinterpret_cast<const Lanes<T, kWidth>*>(from + offset);
+  Lanes<Wide<T>, kWidth> wide;
+#pragma unroll
+  for (int l = 0; l < kWidth; ++l) wide.lane[l] = widen(stored.lane[l]);
+  return wide;
+}
+
+template <class V>
+INLINE void add_product(V& sum, const V& a, const V& b) {
+#pragma unroll
+  for (unsigned l = 0; l < sizeof(V) / sizeof(sum.lane[0]); ++l)
+    sum.lane[l] = multiply_add(a.lane[l], b.lane[l], sum.lane[l]);
+}
 
 struct CorrelateStrips {
   Correlation correlation;
@@ -21,8 +47,10 @@ struct SumRuns {
   Correlation correlation;
   void* sums;
   int parts;
-  int across;  // the channels of a block: a power of two, at most a warp
+  int across;  // the threads of a block along the channels: a power of two, at most a warp
 };
+
+template <> constexpr int kResident<SumRuns> = 3;
 
 // The offset of a position along an axis of the source, or -1 if it reads as zero.
 INLINE Index offset_of(const Correlation& c, int axis, int position) {
@@ -41,9 +69,9 @@ struct Strip {
 };
 
 // Adds kRows rows of the filter, from `first` on, to a strip. Only a sliding filter has several.
-template <class T, int kRows>
+template <class T, int kWidth, int kRows, int kStrip>
 INLINE void add_rows(const CorrelateStrips& a, const Strip& strip, int first,
-                     Wide<T> (&sums)[kStrip]) {
+                     Lanes<Wide<T>, kWidth> (&sums)[kStrip]) {
   using W = Wide<T>;
   const Correlation& c = a.correlation;
   Index rows[kStrip + kRows - 1];
@@ -62,29 +90,30 @@ INLINE void add_rows(const CorrelateStrips& a, const Strip& strip, int first,
             offset_of(c, 2, strip.x * c.stride[2] + c.origin[2] + tap_x * c.dilation[2]);
         if (x < 0) continue;
         const T* column = c.source.at<T>(strip.batch, strip.channel, from) + z + x;
-        W values[kStrip + kRows - 1];
+        Lanes<W, kWidth> values[kStrip + kRows - 1];
 #pragma unroll
         for (int i = 0; i < kStrip + kRows - 1; ++i)
-          values[i] = rows[i] < 0 ? 0 : widen(column[rows[i]]);
+          values[i] = load_lanes<kWidth>(column, rows[i]);
 #pragma unroll
         for (int row = 0; row < kRows; ++row) {
           const int tap = (tap_z * c.kernel[1] + first + row) * c.kernel[2] + tap_x;
           const Index index = c.weight_index(tap, from + strip.copy, strip.channel);
-          const W weight = static_cast<const W*>(a.weight)[index];
+          const auto weight = load_lanes<kWidth>(static_cast<const W*>(a.weight) + index, 0);
 #pragma unroll
-          for (int i = 0; i < kStrip; ++i) sums[i] = multiply_add(values[i + row], weight, sums[i]);
+          for (int i = 0; i < kStrip; ++i) add_product(sums[i], values[i + row], weight);
         }
       }
     }
 }
 
-template <class T>
+template <class T, int kWidth>
 INLINE void depthwise_strips(const CorrelateStrips& a) {
   using W = Wide<T>;
+  constexpr int kStrip = kStripOf<kWidth>;
   const Correlation& c = a.correlation;
   const unsigned outputs = c.channels * c.target.copies;
   unsigned long long index = Index(blockIdx.x) * kThreads + threadIdx.x;
-  unsigned output = a.channels_last ? take(index, outputs) : 0;
+  unsigned output = a.channels_last ? take(index, outputs / kWidth) * kWidth : 0;
   Strip strip;
   strip.x = take(index, c.target.size[2]);
   strip.y = take(index, (c.target.size[1] + kStrip - 1) / kStrip) * kStrip;
@@ -95,19 +124,25 @@ INLINE void depthwise_strips(const CorrelateStrips& a) {
   strip.batch = index;
   if (strip.batch >= c.batch) return;
 
-  W sums[kStrip];
+  Lanes<W, kWidth> sums[kStrip];
+  const auto bias = load_lanes<kWidth>(static_cast<const W*>(a.bias), a.bias ? Index(output) : -1);
 #pragma unroll
-  for (int i = 0; i < kStrip; ++i) sums[i] = a.bias ? static_cast<const W*>(a.bias)[output] : 0;
+  for (int i = 0; i < kStrip; ++i) sums[i] = bias;
   int row = 0;
-  for (; slides(c) && row + 3 <= c.kernel[1]; row += 3) add_rows<T, 3>(a, strip, row, sums);
-  for (; row < c.kernel[1]; ++row) add_rows<T, 1>(a, strip, row, sums);
+  for (; slides(c) && row + 3 <= c.kernel[1]; row += 3) add_rows<T, kWidth, 3>(a, strip, row, sums);
+  for (; row < c.kernel[1]; ++row) add_rows<T, kWidth, 1>(a, strip, row, sums);
 
   const Volume& target = c.target;
   T* to = target.at<T>(strip.batch, strip.channel, strip.copy) + strip.z * target.stride[0] +
           strip.x * target.stride[2];
 #pragma unroll
-  for (int i = 0; i < kStrip; ++i)
-    if (strip.y + i < target.size[1]) to[(strip.y + i) * target.stride[1]] = narrow<T>(sums[i]);
+  for (int i = 0; i < kStrip; ++i) {
+    Lanes<T, kWidth> stored;
+#pragma unroll
+    for (int l = 0; l < kWidth; ++l) stored.lane[l] = narrow<T>(sums[i].lane[l]);
+    if (strip.y + i < target.size[1])
+      *reinterpret_cast<Lanes<T, kWidth>*>(to + (strip.y + i) * target.stride[1]) = stored;
+  }
 }
 
 // Three by three taps of one plane of one filter, from (y, x) on. Some may lie past its edge.
@@ -118,9 +153,9 @@ struct Patch {
 constexpr int kPatchSums = 10;  // the nine taps, and the bias
 
 // Adds one run of rows of the gradient, at one z and x, to the sums of a patch.
-template <class T>
+template <class T, int kWidth>
 INLINE void add_run(const Correlation& c, const Patch& patch, unsigned long long index,
-                    Wide<T> (&sums)[kPatchSums]) {
+                    Lanes<Wide<T>, kWidth> (&sums)[kPatchSums]) {
   using W = Wide<T>;
   const Volume& target = c.target;
   const int x = take(index, target.size[2]);
@@ -138,7 +173,7 @@ INLINE void add_run(const Correlation& c, const Patch& patch, unsigned long long
         needed ? offset_of(c, 2, x * c.stride[2] + c.origin[2] + (patch.x + j) * c.dilation[2])
                : -1;
   }
-  W values[3][3] = {};
+  Lanes<W, kWidth> values[3][3] = {};
   for (int y = top; y < bottom; ++y) {
     const bool known = slides(c) && y > top;
 #pragma unroll
@@ -150,20 +185,23 @@ INLINE void add_run(const Correlation& c, const Patch& patch, unsigned long long
         const Index row =
             offset_of(c, 1, y * c.stride[1] + c.origin[1] + (patch.y + i) * c.dilation[1]);
 #pragma unroll
-        for (int j = 0; j < 3; ++j)
-          values[i][j] = (row | columns[j]) < 0 ? 0 : widen(source[plane + row + columns[j]]);
+        for (int j = 0; j < 3; ++j) {
+          const Index offset = (row | columns[j]) < 0 ? -1 : plane + row + columns[j];
+          values[i][j] = load_lanes<kWidth>(source, offset);
+        }
       }
     }
-    const W grad = widen(grads[y * target.stride[1]]);
+    const auto grad = load_lanes<kWidth>(grads + y * target.stride[1], 0);
 #pragma unroll
-    for (int i = 0; i < 9; ++i) sums[i] = multiply_add(values[i / 3][i % 3], grad, sums[i]);
-    sums[9] += grad;
+    for (int i = 0; i < 9; ++i) add_product(sums[i], values[i / 3][i % 3], grad);
+#pragma unroll
+    for (int l = 0; l < kWidth; ++l) sums[9].lane[l] += grad.lane[l];
   }
 }
 
-// A block sums one patch for `across` channels, over one part of the positions. Patches change
-// fastest, so that the blocks which read the same data run together and find it in L2.
-template <class T>
+// A block sums one patch for across * kWidth channels, over one part of the positions. Patches
+// change fastest, so that the blocks which read the same data run together and find it in L2.
+template <class T, int kWidth>
 INLINE void depthwise_filter_runs(const SumRuns& a) {
   using W = Wide<T>;
   constexpr int kWarps = kThreads / kWarp;
@@ -175,34 +213,36 @@ INLINE void depthwise_filter_runs(const SumRuns& a) {
   patch.x = 3 * take(index, (c.kernel[2] + 2) / 3);
   patch.y = 3 * take(index, (c.kernel[1] + 2) / 3);
   patch.z = take(index, c.kernel[0]);
-  const int output = take(index, (outputs + a.across - 1) / a.across) * a.across + lane;
+  const int groups = (outputs / kWidth + a.across - 1) / a.across;
+  const int output = (take(index, groups) * a.across + lane) * kWidth;
   patch.channel = output / c.target.copies;
   patch.copy = output % c.target.copies;
   const Index part = index;
 
-  W sums[kPatchSums] = {};
+  Lanes<W, kWidth> sums[kPatchSums] = {};
   const Index runs =
       c.batch * c.target.size[0] * divide_up(c.target.size[1], kRun) * c.target.size[2];
   for (Index run = part * slots + slot; output < outputs && run < runs;
        run += Index(a.parts) * slots)
-    add_run<T>(c, patch, run, sums);
+    add_run<T, kWidth>(c, patch, run, sums);
 
-  __shared__ W of_warp[kPatchSums][kWarps][kWarp];
+  __shared__ W of_warp[kPatchSums * kWidth][kWarps][kWarp];
 #pragma unroll
-  for (int i = 0; i < kPatchSums; ++i) {
+  for (int k = 0; k < kPatchSums * kWidth; ++k) {
+    W sum = sums[k / kWidth].lane[k % kWidth];
     for (int distance = kWarp / 2; distance >= a.across; distance /= 2)
-      sums[i] += __shfl_xor_sync(kAllLanes, sums[i], distance);
-    of_warp[i][threadIdx.x / kWarp][threadIdx.x % kWarp] = sums[i];
+      sum += __shfl_xor_sync(kAllLanes, sum, distance);
+    of_warp[k][threadIdx.x / kWarp][threadIdx.x % kWarp] = sum;
   }
   __syncthreads();
-  for (int i = slot; output < outputs && i < kPatchSums; i += slots) {
-    const int y = patch.y + i / 3, x = patch.x + i % 3;
+  for (int k = slot; output < outputs && k < kPatchSums * kWidth; k += slots) {
+    const int i = k / kWidth, y = patch.y + i / 3, x = patch.x + i % 3;
     const bool is_bias = i == 9;
     if (is_bias ? patch.z + patch.y + patch.x > 0 : y >= c.kernel[1] || x >= c.kernel[2]) continue;
     W total = 0;
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) total += of_warp[i][warp][lane];
+    for (int warp = 0; warp < kWarps; ++warp) total += of_warp[k][warp][lane];
     const int tap = is_bias ? c.taps() : (patch.z * c.kernel[1] + y) * c.kernel[2] + x;
-    static_cast<W*>(a.sums)[c.sum_index(part, tap, patch.copy, patch.channel)] = total;
+    static_cast<W*>(a.sums)[c.sum_index(part, tap, patch.copy, patch.channel + k % kWidth)] = total;
   }
 }

@@ -8,7 +8,9 @@
 #include "cuda/block.cuh"
 
 constexpr Index kChunk = 16384;  // elements per block
-constexpr int kPack = 8;         // elements per thread and access: 16 bytes of halves
+// Elements per thread and access: 16 bytes of floats, or 8 of halves. Neighbouring threads take
+// neighbouring packs, so each access of a warp fills whole 32-byte sectors, whatever the dtype.
+constexpr int kPack = 4;
 
 template <class Rule>
 struct Table {
@@ -53,11 +55,15 @@ struct Pack {
   unsigned word[kPack];
 
   INLINE void fetch(Type type, const void* data, Index at) {
-    uint4 low = {}, high = {};
-    const uint4* from = static_cast<const uint4*>(data);
-    if (type != kAbsent) low = from[type == kFloat ? at >> 2 : at >> 3];
-    if (type == kFloat) high = from[(at >> 2) + 1];
-    *this = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+    uint4 bits = {};
+    if (type == kFloat) {
+      bits = static_cast<const uint4*>(data)[at >> 2];
+    } else if (type != kAbsent) {
+      uint2 halves;
+      halves = static_cast<const uint2*>(data)[at >> 2];
+      bits.x = halves.x, bits.y = halves.y;
+    }
+    *this = {{bits.x, bits.y, bits.z, bits.w}};
   }
 
   template <class T>
@@ -76,20 +82,20 @@ struct Pack {
 };
 
 template <class T>
-INLINE uint4 narrow_pack(const float (&x)[kPack]) {
+INLINE uint2 narrow_pack(const float (&x)[kPack]) {
   const auto pair = [&](int i) {
     return unsigned(narrow<T>(x[i]).bits) | unsigned(narrow<T>(x[i + 1]).bits) << 16;
   };
-  return {pair(0), pair(2), pair(4), pair(6)};
+  return {pair(0), pair(2)};
 }
 
 INLINE void store_pack(Type type, void* data, Index at, const float (&x)[kPack]) {
-  uint4* to = static_cast<uint4*>(data);
   if (type == kFloat) {
-    to[at >> 2] = uint4{bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])};
-    to[(at >> 2) + 1] = uint4{bits_of(x[4]), bits_of(x[5]), bits_of(x[6]), bits_of(x[7])};
+    const uint4 floats = {bits_of(x[0]), bits_of(x[1]), bits_of(x[2]), bits_of(x[3])};
+    static_cast<uint4*>(data)[at >> 2] = floats;
   } else if (type != kAbsent) {
-    to[at >> 3] = type == kHalf ? narrow_pack<Half>(x) : narrow_pack<BFloat16>(x);
+    const uint2 halves = type == kHalf ? narrow_pack<Half>(x) : narrow_pack<BFloat16>(x);
+    static_cast<uint2*>(data)[at >> 2] = halves;
   }
 }
 
@@ -135,13 +141,22 @@ struct Worker {
       if (T::kWrites >> s & 1) store(type[s], data[s], at, e.slot[s]);
   }
 
-  template <class Formula>
-  INLINE void pack(const Formula& formula, Index at) {
-    Pack raw[T::kCount];
-    float x[T::kCount][kPack] = {};
+  // Takes kPacks packs, which lie `step` elements apart.
+  template <int kPacks, class Formula>
+  INLINE void packs(const Formula& formula, Index at, int step) {
+    Pack raw[kPacks][T::kCount];
 #pragma unroll
-    for (int s = 0; s < T::kCount; ++s)
-      if (T::kReads >> s & 1) raw[s].fetch(type[s], data[s], at);
+    for (int p = 0; p < kPacks; ++p)
+#pragma unroll
+      for (int s = 0; s < T::kCount; ++s)
+        if (T::kReads >> s & 1) raw[p][s].fetch(type[s], data[s], at + p * step);
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p) update(formula, raw[p], at + p * step);
+  }
+
+  template <class Formula>
+  INLINE void update(const Formula& formula, const Pack (&raw)[T::kCount], Index at) {
+    float x[T::kCount][kPack] = {};
 #pragma unroll
     for (int s = 0; s < T::kCount; ++s)
       if (T::kReads >> s & 1) raw[s].convert(type[s], x[s]);
@@ -176,9 +191,15 @@ INLINE void apply(const Table<Rule>& table) {
   const Index begin = Index(blockIdx.x - table.first_block[row]) * kChunk;
   const int count = int(smaller(table.sizes[row] - begin, Index(kChunk)));
   const int packed = worker.aligned ? count / kPack * kPack : 0;
+  // A rule with few tensors takes several packs at once, to keep as many bytes in flight.
+  constexpr int kPacks = Traits<Rule>::kCount == 1 ? 4 : Traits<Rule>::kCount <= 3 ? 2 : 1;
+  const int step = blockDim.x * kPack;
+  int at = threadIdx.x * kPack;
 #pragma unroll 1
-  for (int i = threadIdx.x * kPack; i < packed; i += blockDim.x * kPack)
-    worker.pack(formula, begin + i);
+  for (; at + (kPacks - 1) * step < packed; at += kPacks * step)
+    worker.template packs<kPacks>(formula, begin + at, step);
+#pragma unroll 1
+  for (; kPacks > 1 && at < packed; at += step) worker.template packs<1>(formula, begin + at, step);
 #pragma unroll 1
   for (int i = packed + threadIdx.x; i < count; i += blockDim.x) worker.one(formula, begin + i);
 
@@ -186,16 +207,22 @@ INLINE void apply(const Table<Rule>& table) {
     const bool bad = __any_sync(kAllLanes, worker.bad != 0);
     if (bad && threadIdx.x % kWarp == 0) atomicExch(table.channels.overflow, 1);
   }
-  auto* partials = static_cast<typename Traits<Rule>::Total*>(table.partials);
+  using Total = typename Traits<Rule>::Total;
+  Total* const totals = static_cast<Total*>(table.channels.totals);
+  Total* const partials = static_cast<Total*>(table.partials);
 #pragma unroll
   for (int k = 0; k < Rule::kTotals; ++k) {
     const auto total = fold_terms<Rule>(worker.total[k]);
-    if (threadIdx.x == 0) partials[Index(blockIdx.x) * Rule::kTotals + k] = total;
+    if (threadIdx.x != 0) continue;
+    if constexpr (Rule::Fold::kAtomic)
+      atomicAdd(totals + Index(about.index) * Rule::kTotals + k, total);
+    else
+      partials[Index(blockIdx.x) * Rule::kTotals + k] = total;
   }
 }
 
-// After apply, with one block per row. Float atomics would save this launch, but then a total
-// would differ from run to run.
+// Follows apply, with one block per row, for totals of floats. Atomics would save this launch, as
+// they do for integers, but then a total would differ from run to run.
 template <class Rule>
 INLINE void finish(const Table<Rule>& table) {
   using Total = typename Traits<Rule>::Total;

@@ -29,6 +29,9 @@ class Controls(ctypes.Structure):
         ("fail_next_load", c_int),
         ("fail_next_launch", c_int),
         ("launches", c_int),
+        ("count_sectors", c_int),
+        ("vector_bytes", c_int),
+        ("sector_bytes", c_int),
         ("last_stream", c_void_p),
     )
 

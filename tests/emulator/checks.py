@@ -50,12 +50,21 @@ def ptx_of(family, entry, capability, variant=()):
     return body.split(".entry ")[0]
 
 
-def wide_accesses(ptx, operation):
-    """How many 16-byte accesses of global memory there are. ``operation`` is "ld" or "st".
+def registers(family, entry, capability, variant=()):
+    """How many registers each thread of an entry takes."""
+    report = compiled(family, capability).log.split(f"entry function '{entry.symbol(variant)}'")[1]
+    return int(re.search(r"Used (\d+) registers", report)[1])
+
+
+_VECTORS = {8: r"v4\.[ubf]16|v2\.[ubf]32", 16: r"v4\.[ubf]32|v2\.[ubf]64"}
+
+
+def wide_accesses(ptx, operation, size=16):
+    """How many vector accesses of global memory have that size. ``operation`` is "ld" or "st".
 
     CUDA 13.2 leaves some addresses generic, and names no memory for those.
     """
-    return len(re.findall(rf"\b{operation}(\.global)?(\.nc)?\.(v4\.[ubf]32|v2\.[ubf]64)", ptx))
+    return len(re.findall(rf"\b{operation}(\.global)?(\.nc)?\.({_VECTORS[size]})", ptx))
 
 
 def assert_no_races(kernel):

@@ -1,13 +1,17 @@
 """What can be proved of the CUDA kernels without a GPU."""
 
+import itertools
 from pathlib import Path
 
 import pytest
+import torch
 
-from apex_compat._kernels import step
+from apex_compat._kernels import step, updates
 from apex_compat._kernels.diagnostics import families
 from apex_compat._kernels.lists import ListKernel
+from apex_compat._kernels.lists.samples import sample
 from tests.emulator import checks
+from tests.emulator.backend import emulated
 
 from .test_rules import RULES
 
@@ -29,11 +33,34 @@ def test_compiles_without_spills(family, capability):
 
 @pytest.mark.parametrize("capability", checks.ARCHITECTURES)
 @pytest.mark.slow
-def test_rules_move_sixteen_bytes_at_a_time(capability):
-    for kernel in RULES:
+def test_rules_move_four_floats_or_four_halves_at_a_time(capability):
+    for kernel, size in itertools.product(RULES, (16, 8)):
         ptx = checks.ptx_of(kernel.family, kernel.entries[1], capability)
-        assert checks.wide_accesses(ptx, "ld") >= 2 * len(kernel.rule.reads), kernel.name
-        assert checks.wide_accesses(ptx, "st") >= 2 * len(kernel.rule.writes), kernel.name
+        assert checks.wide_accesses(ptx, "ld", size) >= len(kernel.rule.reads), kernel.name
+        assert checks.wide_accesses(ptx, "st", size) >= len(kernel.rule.writes), kernel.name
+
+
+@pytest.mark.parametrize("kernel", RULES, ids=by_name)
+def test_each_access_of_a_warp_fills_whole_sectors(kernel):
+    rule, dtypes = kernel.rule, [torch.float32, torch.float16, torch.bfloat16]
+    columns, call = sample(rule, torch.device("cpu"), [5120] * 3, dtypes)
+    if "now" in call.args:  # or else unedited rows would be passed over
+        call.args["now"] = call.args["before"] + 1
+    with emulated() as backend:
+        kernel.choose(backend.device)  # its first-use check must not count
+    with emulated(count_sectors=True) as backend:
+        kernel.apply(*columns, **call.args)
+    moved = sum(
+        t.nbytes for slot in rule.reads + rule.writes for t in columns[slot] if t is not None
+    )
+    assert backend.controls.sector_bytes == backend.controls.vector_bytes == moved
+
+
+@pytest.mark.parametrize("capability", checks.ARCHITECTURES)
+@pytest.mark.slow
+def test_each_optimizer_fits_in_64_registers(capability):
+    for kernel in updates.FAMILY.kernels:
+        assert checks.registers(updates.FAMILY, kernel.entries[1], capability) <= 64, kernel.name
 
 
 @pytest.mark.slow

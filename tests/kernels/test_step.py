@@ -173,7 +173,7 @@ def test_a_write_to_a_leaf_is_seen_by_autograd(kernel_device):
 
 def test_flags_and_totals_on_another_device_are_merged():
     tensors, elsewhere = [torch.tensor([1.0, torch.inf])], torch.device("cpu", 0)
-    table = tabulate([tensors], [1])._replace(device=elsewhere)
+    table = tabulate([tensors], (1,))._replace(device=elsewhere)
     call = Call({}, overflow=new_flag(), totals=torch.tensor([[5], [0]], dtype=torch.int32))
     for kernel in (step.CHECK_FINITE, step.FINGERPRINT):
         kernel._launch(kernel.select(tensors[0].device), table, [tensors], call)

@@ -1,8 +1,10 @@
 """What can be proved of the CUDA kernels without a GPU."""
 
+import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from apex_compat._kernels import deform, depthwise
 from apex_compat._kernels.deform.launch import DIFFERENTIATE, SAMPLE
@@ -28,6 +30,16 @@ def test_sampling_moves_sixteen_bytes_at_a_time(capability):
             ptx = checks.ptx_of(deform.FAMILY, entry, capability, variant)
             assert checks.wide_accesses(ptx, "ld") >= loads, entry.symbol(variant)
             assert checks.wide_accesses(ptx, "st") >= 1, entry.symbol(variant)
+
+
+@pytest.mark.parametrize("capability", checks.ARCHITECTURES)
+@pytest.mark.slow
+def test_depthwise_loads_four_adjacent_channels_at_a_time(capability):
+    for entry in (entry for entry in depthwise.FAMILY.entries if entry.only == "cuda"):
+        for dtype in (torch.float16, torch.bfloat16, torch.float32):
+            ptx = checks.ptx_of(depthwise.FAMILY, entry, capability, (dtype, 4))
+            assert checks.wide_accesses(ptx, "ld", 4 * dtype.itemsize) >= 10, (entry, dtype)
+            assert not re.search(r"ld\.global(\.nc)?\.[ubf](16|32)", ptx), (entry, dtype)
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)

@@ -99,8 +99,17 @@ def test_depthwise_matches_conv3d_on_any_geometry(
             padding=(0, 6, 1),
         ),
         Depthwise(stride=(1, 1, 2**28)),
+        Depthwise(size=(2, 9, 3), channels=140, multiplier=1, stride=(1, 2, 1)),
     ],
-    ids=["many channels", "tall", "long", "over a warp", "sliding with a stride", "huge stride"],
+    ids=[
+        "many channels",
+        "tall",
+        "long",
+        "over a warp",
+        "sliding with a stride",
+        "huge stride",
+        "channels in fours",
+    ],
 )
 def test_shapes_that_take_several_passes(native_device, case, layout):
     tensors = [layout(t.to(native_device, torch.half)).requires_grad_() for t in case.tensors()]

@@ -47,6 +47,11 @@ class Contest:
         return dict(self.calls)
 
 
+@pytest.fixture(autouse=True)
+def benchmark_mode(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+
+
 @pytest.fixture
 def contest(monkeypatch):
     return Contest(monkeypatch)
@@ -66,6 +71,13 @@ def test_the_report_says_when_torch_won(contest):
     assert {use.reason for use in _kernels.usage()} == {
         "torch's own kernel is faster for this shape"
     }
+
+
+def test_without_cudnn_benchmark_nothing_is_timed_and_no_winner_counts(contest, monkeypatch):
+    contest.step(ours=2, torch=1)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)
+    assert contest.step(ours=2, torch=1) == {"ours": 3}
+    assert contest.step(Depthwise(batch=1), ours=2, torch=1) == {"ours": 3}
 
 
 def test_deterministic_algorithms_always_take_ours(contest):

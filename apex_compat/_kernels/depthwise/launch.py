@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import Backend, Entry, Family, Kernel, Pointer, pack, struct
+from ..runtime.source import Variant
 from ..windows import (
     DTYPES,
     VARIANTS,
@@ -27,13 +28,17 @@ from .correlation import CORRELATION, TILING, tiling, to_input, to_output
 
 FAMILY = Family("depthwise")
 
-#: ``kThreads``, ``kStrip`` and ``kRun`` in cuda/depthwise.cu.
-_THREADS, _STRIP, _RUN = 128, 8, 32
+#: ``kThreads`` and ``kRun`` in cuda/depthwise.cu, and its ``kStripOf`` for each width.
+_THREADS, _RUN, _STRIP_OF = 128, 32, {1: 8, 4: 4}
+#: How many adjacent channels a CUDA thread loads at once, where the layout allows.
+WIDTH = 4
+_CUDA_VARIANTS = [(dtype, 1) for dtype in DTYPES]
+_CUDA_VARIANTS += [(dtype, WIDTH) for dtype in DTYPES if dtype is not torch.float64]
 
 
 def _entry(function: str, args: str, only: str, **fields: Any) -> Entry:
     layout = struct(args, correlation=CORRELATION, **fields)
-    return Entry(function, layout, VARIANTS, _THREADS, only)
+    return Entry(function, layout, VARIANTS if only == "cpu" else _CUDA_VARIANTS, _THREADS, only)
 
 
 _TILES = _entry(
@@ -87,22 +92,28 @@ def _correlate(
         tiles, _scratch, _ = tiling(correlation)
         backend.launch(_TILES, pack(_TILES.args, tiling=tiles, **fields), (target.dtype,))
         return
-    strips = target.numel() // target.size(3) * blocks_for(target.size(3), _STRIP)
+    width = _width(correlation, target, fields["weight"], fields["bias"])
+    strips = (
+        target.numel() // target.size(3) // width * blocks_for(target.size(3), _STRIP_OF[width])
+    )
     args = pack(_STRIPS.args, channels_last=_is_channels_last(target), **fields)
-    backend.launch(_STRIPS, args, (target.dtype,), blocks_for(strips, _THREADS))
+    backend.launch(_STRIPS, args, (target.dtype, width), blocks_for(strips, _THREADS))
 
 
 def _filter_gradients(
     backend: Backend, grad: Tensor, input: Tensor, window: Window
 ) -> tuple[Tensor, Tensor]:
     correlation, channels, outputs = to_output(input, grad, window), input.size(1), grad.size(1)
+    variant: Variant = (input.dtype,)
     if backend.target == "cpu":
         tiles, _scratch, parts = tiling(correlation)
         entry, fields, grid = _FILTER_TILES, {"tiling": tiles}, 1
     else:
-        across = lanes_for(outputs, WARP) if _is_channels_last(input) else 1
+        together = _width(correlation, input)
+        variant, groups = (input.dtype, together), outputs // together
+        across = lanes_for(groups, WARP) if _is_channels_last(input) else 1
         depth, height, width = window.kernel
-        blocks = blocks_for(outputs, across) * depth * blocks_for(height, 3) * blocks_for(width, 3)
+        blocks = blocks_for(groups, across) * depth * blocks_for(height, 3) * blocks_for(width, 3)
         runs = grad.size(0) * grad.size(2) * blocks_for(grad.size(3), _RUN) * grad.size(4)
         most = blocks_for(runs, _THREADS // across)
         parts = min(most, blocks_for(ENOUGH_BLOCKS, blocks))
@@ -110,9 +121,21 @@ def _filter_gradients(
     shape = (parts, math.prod(window.kernel) + 1, outputs // channels, channels)
     sums = input.new_empty(shape, dtype=wide(input.dtype))
     args = pack(entry.args, correlation=correlation, sums=sums, **fields)
-    backend.launch(entry, args, (input.dtype,), grid)
+    backend.launch(entry, args, variant, grid)
     totals = sums.sum(0).permute(2, 1, 0).flatten(0, 1)
     return totals[:, :-1].unflatten(1, (1, *window.kernel)), totals[:, -1]
+
+
+def _width(correlation: Any, like: Tensor, *filters: Tensor | None) -> int:
+    """`WIDTH` if that many channels are adjacent and aligned at every position, and else 1."""
+    if correlation.channels % WIDTH or like.dtype is torch.float64 or not _is_channels_last(like):
+        return 1
+    for volume in (correlation.source, correlation.target):
+        offsets = (volume.data // like.itemsize, volume.batch_stride, *volume.stride)
+        if volume.copies > 1 or volume.channel_stride != 1 or any(n % WIDTH for n in offsets):
+            return 1
+    misaligned = (t.data_ptr() % (WIDTH * t.itemsize) for t in filters if t is not None)
+    return 1 if any(misaligned) else WIDTH
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
@@ -147,6 +170,10 @@ def _kernel(
             example = _example(device, (2, 17, 1, 4, 3), 2, uneven, dtype)
             example["input"] = example["input"].contiguous(memory_format=torch.channels_last_3d)
             yield arguments(example, uneven)
+            example = _example(device, (1, 2 * WIDTH, 2, 5, 3), 1, cube, dtype)
+            for name in ("grad", "input"):
+                example[name] = example[name].contiguous(memory_format=torch.channels_last_3d)
+            yield arguments(example, cube)
 
     def workload(device: torch.device) -> tuple[Any, ...]:
         return arguments(_example(device, (2, 54, 8, 28, 28), 1, cube, torch.float16), cube)

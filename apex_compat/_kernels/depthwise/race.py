@@ -1,4 +1,8 @@
-"""On a GPU torch has kernels for this op too. Each shape runs on whichever was faster for it."""
+"""Under ``cudnn.benchmark``, each shape runs on our kernel or on torch's, whichever was faster.
+
+The two round differently, and timing can pick another winner in the next run. So, as in cuDNN,
+nothing is timed unless the script asks for it.
+"""
 
 import math
 import time
@@ -36,8 +40,8 @@ def run_faster(kernel: Kernel, first: Tensor, *rest: Any) -> Any:
 
 
 def _has_rival(tensor: Tensor) -> bool:
-    """A race can end differently in the next run, so a request for determinism rules it out."""
-    return _on_gpu(tensor) and tensor.numel() > 0 and not must_repeat()
+    asked = torch.backends.cudnn.benchmark and not must_repeat()
+    return asked and _on_gpu(tensor) and tensor.numel() > 0
 
 
 def _on_gpu(tensor: Tensor) -> bool:

@@ -2,5 +2,6 @@
 
 from .kernel import ListKernel, check_flag
 from .rule import Call, Column, Fold, Rule
+from .table import Inspected
 
-__all__ = ["Call", "Column", "Fold", "ListKernel", "Rule", "check_flag"]
+__all__ = ["Call", "Column", "Fold", "Inspected", "ListKernel", "Rule", "check_flag"]

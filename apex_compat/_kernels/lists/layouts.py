@@ -9,7 +9,7 @@ import functools
 from array import array
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,25 +28,32 @@ _MAX_KEYS, _MAX_PER_KEY = 256, 4
 
 
 class Geometry(NamedTuple):
-    """What the lists of one call must share. ``orders`` has the rows that are not contiguous."""
+    """What the lists of one call must share.
+
+    Attributes:
+        sizes: the number of elements in each row, as int64.
+        orders: the memory order of each row that is not contiguous.
+    """
 
     device: torch.device
-    sizes: "array[int]"
+    sizes: bytes
     orders: dict[int, object]
 
 
 class Layout(NamedTuple):
     geometry: Geometry
-    types: "array[int]"
+    types: bytes
 
 
 _known: dict[tuple[object, ...], list[tuple[Callable[..., bool], Layout]]] = {}
 
 
-def layout_of(tensors: Sequence[Tensor]) -> Layout | None:
-    """None unless these plain, strided tensors are dense, on one device and of covered dtypes."""
-    first = tensors[0]
-    key = (len(tensors), first.numel(), tensors[-1].numel(), first.dtype, first.requires_grad)
+def layout_of(tensors: Sequence[Any]) -> Layout | None:
+    """None unless these are plain, dense tensors, on one device and of covered dtypes."""
+    first, last = tensors[0], tensors[-1]
+    if type(first) not in PLAIN or type(last) not in PLAIN:
+        return None
+    key = (len(tensors), first.numel(), last.numel(), first.dtype, first.requires_grad, type(first))
     candidates = _known.get(key, [])
     for matches, known in candidates:
         if matches(*tensors):
@@ -73,11 +80,13 @@ def layout_check(tensors: Sequence[Tensor]) -> Callable[[], bool]:
 
 
 def _inspect(tensors: Sequence[Tensor]) -> Layout | None:
+    if not all(type(t) in PLAIN and t.layout is torch.strided and not t.is_nested for t in tensors):
+        return None
     codes = [TYPE_CODES.get(tensor.dtype, 0) for tensor in tensors]
     devices = set(map(attrgetter("device"), tensors))
     unusual = {row: tensor for row, tensor in enumerate(tensors) if not tensor.is_contiguous()}
     if not all(codes) or len(devices) > 1 or not all(map(is_dense, unusual.values())):
         return None
-    sizes = array("q", list(map(Tensor.numel, tensors)))
+    sizes = array("q", list(map(Tensor.numel, tensors))).tobytes()
     orders: dict[int, object] = {row: order_of(tensor) for row, tensor in unusual.items()}
-    return Layout(Geometry(devices.pop(), sizes, orders), array("B", codes))
+    return Layout(Geometry(devices.pop(), sizes, orders), bytes(codes))

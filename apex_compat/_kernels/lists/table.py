@@ -4,16 +4,16 @@ Each property is read with one ``map`` over a C function. Python looks at single
 something is unusual.
 """
 
+import struct
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .layouts import PLAIN, TYPE_CODES, layout_of
+from .layouts import PLAIN, TYPE_CODES, Geometry, layout_of
 from .memory import is_dense, order_of
 from .rule import Column
 
@@ -21,57 +21,77 @@ _data_ptr, _numel = Tensor.data_ptr, Tensor.numel
 
 
 class Table(NamedTuple):
-    """Rows that one kernel can take. ``data`` and ``types`` hold one slot after the other."""
+    """Rows that one kernel can take. Each ``bytes`` is a C array, and is empty for an absent list.
+
+    Attributes:
+        indices: the rows' places in the caller's lists.
+        sizes: int64.
+        data, types: for each slot, the addresses and the `TYPE_CODES` of its tensors.
+    """
 
     device: torch.device
-    indices: Sequence[int]
-    sizes: "array[int]"
-    data: "array[int]"
-    types: "array[int]"
+    indices: range | tuple[int, ...]
+    sizes: bytes
+    data: Sequence[bytes]
+    types: tuple[bytes, ...]
 
 
-def tabulate(columns: Sequence[Any], indices: Sequence[int]) -> Table | None:
+class Inspected(list[Tensor]):
+    """A list that several kernels take in a row, so that its tensors are looked at only once.
+
+    It holds their addresses, so the script's code must not run while it is in use.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__(tensors)
+        self.found = _inspect(tensors) if tensors else None
+
+
+def tabulate(columns: Sequence[Any], indices: range | tuple[int, ...]) -> Table | None:
     """The table of these lists, or None unless the kernels cover all rows, on a single device."""
     first = columns[0]
-    data, types, shared = array("Q"), array("B"), None
+    data: list[bytes] = []
+    types: list[bytes] = []
+    shared = None
     for column in columns:
         if column is None:
-            data.frombytes(bytes(8 * len(first)))
-            types.frombytes(bytes(len(first)))
-            continue
-        if column is first and data:  # in place
-            data += data[: len(first)]
-            types += types[: len(first)]
-            continue
-        classes = set(map(type, column))
-        tensors, holes = _without_holes(column, first) if NoneType in classes else (column, [])
-        classes.discard(NoneType)
-        if not classes <= PLAIN or not (addresses := _addresses(tensors)):
-            return None
-        layout = layout_of(tensors)
-        shared = shared or layout
-        if layout is None or shared is None or layout.geometry != shared.geometry:
-            return None
-        start = len(data)
-        data.fromlist(addresses)
-        types += layout.types
-        for row in holes:
-            data[start + row] = types[start + row] = 0
+            addresses = codes = b""
+        elif column is first and data:  # in place
+            addresses, codes = data[0], types[0]
+        else:
+            found = column.found if type(column) is Inspected else _inspect(column)
+            found = found or _inspect_with_holes(column, first)
+            if found is None or found[0] != (shared := shared or found[0]):
+                return None
+            _, addresses, codes = found
+        data.append(addresses)
+        types.append(codes)
     assert shared is not None
-    return Table(shared.geometry.device, indices, shared.geometry.sizes, data, types)
+    return Table(shared.device, indices, shared.sizes, data, tuple(types))
 
 
-def _without_holes(column: Sequence[Any], first: Sequence[Any]) -> tuple[Any, list[int]]:
-    """The list with each row's first tensor standing in for a None, and where it does."""
-    tensors = list(column)
+def _inspect(tensors: Sequence[Any]) -> tuple[Geometry, bytes, bytes] | None:
+    """The geometry, addresses and type codes of a list that a kernel can take."""
+    layout = layout_of(tensors)
+    if layout is None or not (addresses := _addresses(tensors)):
+        return None
+    return layout.geometry, struct.pack(f"{len(addresses)}Q", *addresses), layout.types
+
+
+def _inspect_with_holes(column: Any, first: Any) -> tuple[Geometry, bytes, bytes] | None:
+    """The same for a list with None in some rows, whose addresses and codes are then zero."""
     holes = [row for row, tensor in enumerate(column) if tensor is None]
+    filled = (other if own is None else own for own, other in zip(column, first, strict=True))
+    if not holes or (found := _inspect(list(filled))) is None:
+        return None
+    addresses, codes = array("Q", found[1]), bytearray(found[2])
     for row in holes:
-        tensors[row] = first[row]
-    return tensors, holes
+        addresses[row] = codes[row] = 0
+    return found[0], addresses.tobytes(), bytes(codes)
 
 
 def _addresses(tensors: Sequence[Any]) -> list[int] | None:
-    """None unless every tensor has memory. These are never cached."""
+    """None unless every tensor has memory. Addresses are read anew for each call."""
     try:
         addresses = list(map(_data_ptr, tensors))
     except RuntimeError:
@@ -96,7 +116,7 @@ def sort_rows(columns: Sequence[Column]) -> tuple[list[Table], dict[str, list[in
             covered[row[0].device].append(index)
     tables = []
     for indices in covered.values():
-        table = tabulate([c and [c[i] for i in indices] for c in columns], indices)
+        table = tabulate([c and [c[i] for i in indices] for c in columns], tuple(indices))
         assert table is not None
         tables.append(table)
     return tables, others

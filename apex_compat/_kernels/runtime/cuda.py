@@ -1,6 +1,7 @@
 """The CUDA backend: modules that live in memory, in torch's context and on its stream."""
 
 import ctypes
+import operator
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p
 from typing import Any
@@ -70,7 +71,7 @@ class CudaBackend(Backend):
         if 0 in blocks:
             return
         # ctypes would wrap a count of 2**32 or more around, and the driver would never know.
-        if not all(0 < count <= limit for count, limit in zip(blocks, _MAX_GRID, strict=True)):
+        if min(blocks) < 0 or any(map(operator.gt, blocks, _MAX_GRID)):
             raise KernelError(f"{entry.function} needs {blocks} blocks; CUDA allows {_MAX_GRID}")
         # The driver copies the struct before the call returns.
         parameters = (c_void_p * 1)(ctypes.addressof(args))

@@ -16,9 +16,26 @@
 #define __shared__ static
 #define __syncthreads() emulator_barrier(__LINE__)
 
+// Assigning a uint2 or a uint4 is one vector access, whose sectors the driver can count.
+template <class Vector>
+void emulator_assign(Vector* to, const Vector* from) {
+  emulator_vector(from, sizeof(Vector));
+  emulator_vector(to, sizeof(Vector));
+  for (unsigned i = 0; i < sizeof(Vector) / sizeof(unsigned); ++i)
+    reinterpret_cast<unsigned*>(to)[i] = reinterpret_cast<const unsigned*>(from)[i];
+}
+
 // With CUDA's alignment, so that UBSan reports the accesses that would fault on a GPU.
-struct alignas(8) uint2 { unsigned x, y; };
-struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(8) uint2 {
+  unsigned x, y;
+  void operator=(const uint2& from) { emulator_assign(this, &from); }
+};
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+  void operator=(const uint4& from) { emulator_assign(this, &from); }
+};
+
 struct alignas(16) int4 { int x, y, z, w; };
 struct alignas(8) float2 { float x, y; };
 struct alignas(16) float4 { float x, y, z, w; };

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "races.h"
+#include "sectors.h"
 
 struct CUctx_st {
   int capability;
@@ -51,6 +52,9 @@ struct Controls {
   int fail_next_load;     // with this CUresult
   int fail_next_launch;
   int launches;
+  int count_sectors;
+  int vector_bytes;       // that threads asked for
+  int sector_bytes;       // that a GPU would move for those
   CUstream last_stream;
 };
 
@@ -102,6 +106,7 @@ CUresult run(const Launch& launch) {
   blocks::fault.clear();
   races::enabled = controls.find_races;
   races::cells = {};
+  sectors::enabled = controls.count_sectors;
   gridDim = launch.grid;
   blockDim = launch.block;
   const long count = long(gridDim.x) * gridDim.y * gridDim.z;
@@ -115,7 +120,12 @@ CUresult run(const Launch& launch) {
       std::fill_n(address, bytes, char(0xff));  // a NaN in every float type
       races::forget(address, bytes);
     }
+    sectors::start_block();
     blocks::run(controls.reversed);
+    if (sectors::enabled) {
+      controls.vector_bytes += sectors::used;
+      controls.sector_bytes += sectors::moved.size() * sectors::kBytes;
+    }
   }
   return blocks::fault.empty() ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
 }

@@ -18,4 +18,5 @@ void emulator_barrier(int line);
 unsigned long long emulator_shuffle(unsigned mask, unsigned long long value, int source);
 unsigned emulator_ballot(unsigned mask, int vote);
 void emulator_atomic(const void* address, unsigned bytes);
+void emulator_vector(const void* address, unsigned bytes);
 }
