@@ -33,6 +33,7 @@ def _find(path: str) -> Any:
 version = operator.attrgetter("_version")
 foreach_zero = _find("_foreach_zero_")
 foreach_copy = _find("_foreach_copy_")
+foreach_norm = _find("_foreach_norm")
 #: The CUstream of a device index, without building a Stream object. CUDA builds only.
 current_raw_stream = _find("_C._cuda_getCurrentRawStream")
 

@@ -141,6 +141,12 @@ def grad_scaler() -> object:
     return scale == 4 and counts[0] and private.ask_grad_scaler(scaler, optimizer)[0] is None
 
 
+@_feature("LARC")
+def list_norms() -> object:
+    (norm,) = private.foreach_norm([_ones(4).half()], 2, dtype=torch.float32)
+    return norm.dtype is torch.float32 and norm == 2
+
+
 @_feature("reparameterizations")
 def listed_hooks() -> object:
     module = nn.Module()

@@ -94,6 +94,15 @@ def data_parallel():
     return model.module[0].weight.grad.flatten().tolist()
 
 
+def larc():
+    from apex_compat.parallel.LARC import LARC
+
+    model = network()
+    loss_of(model).backward()
+    LARC(torch.optim.SGD(model.parameters(), lr=0.1)).step()
+    return weights(model)
+
+
 def weight_norm():
     from apex_compat.reparameterization import apply_weight_norm, remove_weight_norm
 
@@ -111,7 +120,10 @@ USES = {
     "O1": lambda: under_amp("O1", fused=False),
     "O2": lambda: under_amp("O2", fused=False),
     "O2 fused": lambda: under_amp("O2", fused=True),
-    **{use.__name__: use for use in (under_grad_scaler, data_parallel, weight_norm, protected)},
+    **{
+        use.__name__: use
+        for use in (under_grad_scaler, data_parallel, larc, weight_norm, protected)
+    },
 }
 
 if __name__ == "__main__":

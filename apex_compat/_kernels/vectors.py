@@ -1,16 +1,16 @@
 """Norms and linear combinations of lists of tensors, accumulated in fp32."""
 
 from collections.abc import Sequence
-from ctypes import c_int32
+from ctypes import c_float, c_int32
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .lists import Fold, ListKernel, Rule
-from .runtime import Family, Scalar, struct
+from .runtime import Family, Pointer, Scalar, struct
 
-__all__ = ["AXPBY", "max_norms", "squared_norms"]
+__all__ = ["AXPBY", "TRUST_RATIO", "max_norms", "squared_norms"]
 
 FAMILY = Family("vectors")
 
@@ -31,6 +31,20 @@ def _axpby(r: Any, x: Tensor, y: Tensor) -> dict[str, Tensor]:
         if checked:
             probe += values - values
     return {"out": r.a * x + r.b * y, "probe": probe}
+
+
+def _trust_ratio(r: Any, grad: Tensor, param: Tensor | None) -> dict[str, Tensor]:
+    param_norm, grad_norm = r.norms[r.index]
+    rate = r.trust * param_norm / (grad_norm + param_norm * r.decay + r.eps)
+    if r.clip:
+        rate = (rate / r.lr).clamp(max=1)
+    adapted = (grad if param is None else grad + r.decay * param) * rate
+    return {"grad": torch.where((param_norm != 0) & (grad_norm != 0), adapted, grad)}
+
+
+def _example_trust(rows: int, device: torch.device) -> dict[str, Any]:
+    norms = torch.arange(1, 2 * rows + 1, dtype=torch.float32, device=device).view(rows, 2) % 7
+    return {"norms": norms, "lr": 0.2, "trust": 0.3, "decay": 0.1, "eps": 0.01, "clip": True}
 
 
 SUM_SQUARES = ListKernel(
@@ -57,5 +71,21 @@ AXPBY = ListKernel(
         "<x <y >out",
         _axpby,
         lambda rows, device: {"a": 0.3, "b": -1.5, "check_x": True, "check_y": False},
+    ),
+)
+TRUST_RATIO = ListKernel(
+    FAMILY,
+    "trust_ratio",
+    Rule(
+        struct(
+            "TrustRatio",
+            norms=Pointer,
+            lr=Scalar,
+            **dict.fromkeys(["trust", "decay", "eps"], c_float),
+            clip=c_int32,
+        ),
+        "=grad <param?",
+        _trust_ratio,
+        _example_trust,
     ),
 )

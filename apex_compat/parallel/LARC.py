@@ -1,8 +1,13 @@
 """Layer-wise adaptive rate control."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
+
+from apex_compat import _torch_support
+from apex_compat._kernels.vectors import TRUST_RATIO
+from apex_compat._torch_private import foreach_norm
 
 __all__ = ["LARC"]
 
@@ -25,6 +30,7 @@ class LARC:
         clip: bool = True,
         eps: float = 1e-8,
     ) -> None:
+        _torch_support.list_norms.require()
         self.optim = optimizer
         self.trust_coefficient = trust_coefficient
         self.clip = clip
@@ -74,22 +80,32 @@ class LARC:
     @torch.no_grad()
     def _rescale(self, group: dict[str, Any]) -> None:
         decay = group.get("weight_decay", 0)
+        alike: dict[object, list[Any]] = defaultdict(list)
         for param in group["params"]:
-            grad = param.grad
-            if grad is None:
-                continue
-            param_norm, grad_norm = _norm(param), _norm(grad)
-            rate = self.trust_coefficient * param_norm / (grad_norm + param_norm * decay + self.eps)
-            if self.clip:
-                rate = (rate / group["lr"]).clamp(max=1)
-            # Chosen on the device: a Python `if` would wait for the GPU once per tensor.
-            adapts = (param_norm != 0) & (grad_norm != 0)
-            if decay:
-                grad.addcmul_(param, adapts, value=decay)
-            grad.mul_(torch.where(adapts, rate, 1))
+            if param.grad is not None:
+                alike[param.device, param.dtype].append(param)
+        for params in alike.values():
+            grads = [param.grad for param in params]
+            if decay and any(grad.is_sparse for grad in grads):
+                raise RuntimeError(
+                    "LARC cannot add weight decay to a sparse gradient. Put that parameter in a "
+                    "group with weight_decay=0."
+                )
+            TRUST_RATIO.apply(
+                grads,
+                params if decay else None,
+                norms=_norms(params, grads),
+                lr=group["lr"] if self.clip else 1.0,
+                trust=self.trust_coefficient,
+                decay=decay,
+                eps=self.eps,
+                clip=bool(self.clip),
+            )
 
 
-def _norm(tensor: torch.Tensor) -> torch.Tensor:
-    """The L2 norm in at least fp32, since that of a large fp16 tensor overflows."""
-    values = tensor.coalesce().values() if tensor.is_sparse else tensor
-    return torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+def _norms(params: list[torch.Tensor], grads: list[torch.Tensor]) -> torch.Tensor:
+    """Each parameter's L2 norm and its gradient's. In fp16, that of a large tensor overflows."""
+    values = (grad.coalesce().values() if grad.is_sparse else grad for grad in grads)
+    tensors = [tensor for pair in zip(params, values, strict=True) for tensor in pair]
+    dtype = torch.promote_types(params[0].dtype, torch.float32)
+    return torch.stack(foreach_norm(tensors, 2, dtype=dtype)).view(-1, 2)

@@ -1,89 +1,123 @@
-"""Batch normalization of (N, C, ...) tensors with the statistics of all ranks.
+"""Batch normalization of contiguous (N, C, ...) tensors with the statistics of all ranks.
 
-It uses only kernels that torch has for both the CPU and CUDA, and never reads a value on the host.
+On CUDA each pass over the batch is one of torch's fused kernels. Other devices lack those, and use
+ordinary ops. No value is read on the host.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
+from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-__all__ = ["Normalize", "Statistics", "gather_statistics"]
+from apex_compat._kernels.statistics import merge_ranks
 
+__all__ = ["Normalize", "gather_statistics"]
 
-class Statistics(NamedTuple):
-    """The mean and biased variance of each channel, over ``samples`` values, in at least fp32."""
-
-    mean: torch.Tensor
-    var: torch.Tensor
-    samples: torch.Tensor
+Group = dist.ProcessGroup | None
+#: Recent releases of torch have renamed this collective, and warn of its old name.
+GATHER_INTO_TENSOR = (
+    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+)
 
 
 @torch.no_grad()
-def gather_statistics(input: torch.Tensor, group: dist.ProcessGroup | None) -> Statistics:
-    """Merge the statistics of every rank's ``input``, weighted by count, with one all_gather."""
+def gather_statistics(
+    input: Tensor, group: Group, running: Sequence[Tensor], momentum: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`merge_ranks` of every rank's ``input``, in at least fp32, with one all_gather."""
     channels = input.size(1)
     dtype = torch.promote_types(input.dtype, torch.float32)
-    local = input.new_zeros((3, channels), dtype=dtype)
+    counts = input.new_full((channels,), input.numel() // channels, dtype=dtype)
+    moments = (counts, counts)  # zeros, if this rank has no values
     if input.numel():
-        # The running statistics passed here only select the dtype of the result.
-        local[0], local[1] = torch.batch_norm_update_stats(input, local[0], local[1], 0.0)
-        local[2].fill_(input.numel() // channels)
+        # CUDA's results are fp32 in any case. The CPU's take the dtype of the running statistics.
+        unused = (None, None) if input.is_cuda else input.new_zeros((2, channels), dtype=dtype)
+        moments = torch.batch_norm_update_stats(input, unused[0], unused[1], 0.0)
+    local = torch.stack([*moments, counts])
     gathered = local.new_empty((dist.get_world_size(group), *local.shape))
-    dist.all_gather(list(gathered), local, group=group)
-    means, variances, counts = gathered.unbind(1)
-    count = counts.sum(0)
-    shares = counts / count.clamp(min=1)
-    mean = (shares * means).sum(0)
-    var = (shares * (variances + (means - mean).square())).sum(0)
-    return Statistics(mean, var, count)
+    if dist.get_backend(group) == "nccl":  # a list would cost a copy for each rank
+        getattr(dist, GATHER_INTO_TENSOR)(gathered.flatten(0, 1), local, group=group)
+    else:
+        dist.all_gather(list(gathered), local, group=group)
+    return merge_ranks(gathered, running, momentum, eps)
 
 
 class Normalize(torch.autograd.Function):
-    """``weight * (x - mean) / sqrt(var + eps) + bias``, with the gradient through the statistics.
+    """``weight * (x - mean) * invstd + bias``, with the gradient through the statistics.
 
-    The gradients of ``weight`` and ``bias`` are sums over this rank alone, like any other
-    parameter's, for the data-parallel wrapper to average.
+    ``weight`` and ``bias`` have the dtype of the statistics, or are None. Their gradients are sums
+    over this rank alone, like any other parameter's, for the data-parallel wrapper to average.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor,
-        mean: torch.Tensor,
-        var: torch.Tensor,
-        count: torch.Tensor,
-        eps: float,
-        group: dist.ProcessGroup | None,
-    ) -> torch.Tensor:
-        ctx.save_for_backward(input, weight, mean, (var + eps).rsqrt(), count)
-        ctx.eps, ctx.group = eps, group
-        return F.batch_norm(input, mean, var, weight, bias, training=False, eps=eps)
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor,
+        invstd: Tensor,
+        count: Tensor,
+        group: Group,
+    ) -> Tensor:
+        ctx.save_for_backward(input, weight, mean, invstd, count)
+        ctx.group = group
+        if not input.numel():
+            return torch.empty_like(input)
+        if input.is_cuda:
+            return torch.batch_norm_elemt(input, weight, bias, mean, invstd, 0.0)
+        scale = invstd if weight is None else weight * invstd
+        ones = torch.ones_like(mean)
+        return torch.native_batch_norm(input, scale, bias, mean, ones, False, 0.0, 0.0)[0]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mean, invstd, count = ctx.saved_tensors
-        if input.numel():
-            _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-                grad.contiguous(), input, weight, None, None, mean, invstd,
-                True, ctx.eps, [False, True, True],
-            )  # fmt: skip
-        else:
-            grad_weight, grad_bias = torch.zeros_like(mean), torch.zeros_like(mean)
+        grad, wanted = grad.contiguous(), ctx.needs_input_grad[:3]
+        fused = input.is_cuda and input.numel() > 0
+        reduce = torch.batch_norm_backward_reduce if fused else _reduce
+        *sums, grad_weight, grad_bias = reduce(grad, input, mean, invstd, weight, *wanted)
         grad_input = None
-        if ctx.needs_input_grad[0]:
-            sums = torch.stack([grad_weight, grad_bias])
-            dist.all_reduce(sums, group=ctx.group)
-            # dx = scale * (dy - mean(dy) - (x - mean) * invstd * mean(dy * normalized x))
-            scale = weight * invstd
-            slope, offset = -scale * sums / count
-            shape = (-1,) + (1,) * (input.dim() - 2)
-            centered = input - mean.view(shape)
-            torch.addcmul(offset.view(shape), centered, (slope * invstd).view(shape), out=centered)
-            grad_input = centered.addcmul_(grad, scale.view(shape)).to(input.dtype)
-        return grad_input, grad_weight, grad_bias, None, None, None, None, None
+        if wanted[0]:
+            totals = torch.stack(sums)
+            dist.all_reduce(totals, group=ctx.group)
+            finish = torch.batch_norm_backward_elemt if fused else _input_gradient
+            grad_input = finish(grad, input, mean, invstd, weight, totals[0], totals[1], count)
+        grads = (grad_input, grad_weight, grad_bias)
+        return *(g if w else None for g, w in zip(grads, wanted, strict=True)), *[None] * 4
+
+
+def _reduce(
+    grad: Tensor, input: Tensor, mean: Tensor, invstd: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The sums of ``dy`` and of ``dy * (x - mean)``, then the gradients of weight and bias."""
+    centered, total = torch.zeros_like(mean), torch.zeros_like(mean)
+    if input.numel():
+        ones = torch.ones_like(mean)
+        _, centered, total = torch.ops.aten.native_batch_norm_backward(
+            grad, input, ones, None, None, mean, ones, True, 0.0, [False, True, True]
+        )
+    return total, centered, centered * invstd, total
+
+
+def _input_gradient(
+    grad: Tensor,
+    input: Tensor,
+    mean: Tensor,
+    invstd: Tensor,
+    weight: Tensor | None,
+    total: Tensor,
+    centered_total: Tensor,
+    count: Tensor,
+) -> Tensor:
+    """``weight * invstd * (dy - mean(dy) - (x - mean) * invstd ** 2 * mean(dy * (x - mean)))``"""
+    scale = invstd if weight is None else weight * invstd
+    slope, offset = -scale * invstd * (invstd * centered_total) / count, -scale * total / count
+    shape = (-1,) + (1,) * (input.dim() - 2)
+    centered = input - mean.view(shape)
+    torch.addcmul(offset.view(shape), centered, slope.view(shape), out=centered)
+    return centered.addcmul_(grad, scale.view(shape)).to(input.dtype)

@@ -10,7 +10,7 @@ from torch import nn
 
 from apex_compat._torch_private import BatchNorm
 from apex_compat.parallel._flat import require_process_group
-from apex_compat.parallel._shared_statistics import Normalize, Statistics, gather_statistics
+from apex_compat.parallel._shared_statistics import Normalize, gather_statistics
 
 __all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
 
@@ -79,13 +79,11 @@ class SyncBatchNorm(BatchNorm):
         from_batch = self.training or self.running_mean is None
         momentum = self._momentum() if tracking else 0.0
         if from_batch and dist.is_initialized() and dist.get_world_size(self.process_group) > 1:
-            statistics = gather_statistics(batch, self.process_group)
-            if tracking:
-                self._track(statistics, momentum)
-            like = statistics.mean
-            weight = torch.ones_like(like) if self.weight is None else self.weight.to(like.dtype)
-            bias = torch.zeros_like(like) if self.bias is None else self.bias.to(like.dtype)
-            output = Normalize.apply(batch, weight, bias, *statistics, self.eps, self.process_group)
+            tracked: Any = (self.running_mean, self.running_var) if tracking else ()
+            statistics = gather_statistics(batch, self.process_group, tracked, momentum, self.eps)
+            dtype = statistics[0].dtype
+            affine = (p if p is None else p.to(dtype) for p in (self.weight, self.bias))
+            output = Normalize.apply(batch, *affine, *statistics, self.process_group)
         else:
             running = tracking or not from_batch
             mean, var = (self.running_mean, self.running_var) if running else (None, None)
@@ -101,15 +99,6 @@ class SyncBatchNorm(BatchNorm):
             return self.momentum
         assert self.num_batches_tracked is not None
         return 1 / (int(self.num_batches_tracked) + 1)
-
-    def _track(self, statistics: Statistics, momentum: float) -> None:
-        mean, var, samples = statistics
-        unbiased = var * (samples / (samples - 1))
-        for running, value in ((self.running_mean, mean), (self.running_var, unbiased)):
-            assert running is not None
-            # One value in all has no variance, and raising would cost a host read in every call.
-            updated = running.to(value.dtype).lerp(value, momentum)
-            running.copy_(torch.where(samples > 1, updated, running))
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()

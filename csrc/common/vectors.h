@@ -48,3 +48,28 @@ struct Axpby : ListRule {
     };
   }
 };
+
+// LARC: g = (g + decay * p) * min(trust * |p| / (|g| + decay * |p| + eps) / lr, 1)
+// Without clip there is no lr and no minimum. A row in which either norm is zero is left alone.
+struct TrustRatio : ListRule {
+  const float* norms;  // |p| and |g| of each row
+  Scalar lr;
+  float trust, decay, eps;
+  int clip;
+
+  static constexpr const char* kSlots = "=<";
+
+  INLINE bool wants(Row row) const {
+    return norms[2 * Index(row.index)] != 0.0f && norms[2 * Index(row.index) + 1] != 0.0f;
+  }
+
+  INLINE auto bind(Row row) const {
+    const float* pair = norms + 2 * Index(row.index);
+    float rate = trust * pair[0] / (pair[1] + pair[0] * decay + eps);
+    if (clip) rate = smaller(1.0f, rate / lr.get());
+    return [=, *this](auto& e) {
+      auto& [grad, param] = e.slot;
+      grad = (grad + decay * param) * rate;
+    };
+  }
+};

@@ -2,3 +2,7 @@
 #include "cpu/lists.h"
 
 #include "common/statistics.h"
+
+void merge_ranks(const MergeRanks& merge, int) {
+  for (int channel = 0; channel < merge.channels; ++channel) merge.run(channel);
+}

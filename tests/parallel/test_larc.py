@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from apex_compat.parallel.LARC import LARC
+from tests import virtual_gpu
 
 
 def parameter(values, grad, device="cpu", dtype=torch.float32):
@@ -36,6 +37,34 @@ def test_a_norm_beyond_the_range_of_half_does_not_overflow(device):
     param = parameter([60000.0] * 4, [60000.0] * 4, device, torch.half)
     LARC(torch.optim.SGD([param], lr=1.0), trust_coefficient=0.5).step()
     assert param.tolist() == [30000] * 4
+
+
+def test_each_tensor_of_a_mixed_group_gets_its_own_rate(device):
+    dtypes = [torch.float32, torch.float64, torch.float32, torch.bfloat16]
+    params = [parameter([3.0 * n, 4.0 * n], [0.0, 2.0], device, d) for n, d in enumerate(dtypes, 1)]
+    LARC(torch.optim.SGD(params, lr=0.0), trust_coefficient=0.25, clip=False, eps=0).step()
+    assert [param.grad.tolist() for param in params] == [[0, 1.25 * n] for n in (1, 2, 3, 4)]
+
+
+def test_a_sparse_gradient_counts_by_its_sums_and_takes_no_decay():
+    table = torch.nn.Embedding.from_pretrained(torch.tensor([[3.0], [4.0]]), False, sparse=True)
+    table(torch.tensor([1, 1])).sum().backward()
+    LARC(torch.optim.SGD(table.parameters(), lr=1.0), trust_coefficient=0.1).step()
+    assert table.weight.flatten().tolist() == pytest.approx([3, 3.5])
+    with pytest.raises(RuntimeError, match="weight_decay=0"):
+        LARC(torch.optim.SGD(table.parameters(), lr=1.0, weight_decay=0.1)).step()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not virtual_gpu.ACTIVE, reason="only the virtual GPU counts launches")
+def test_a_hundred_tensors_share_their_launches_and_the_host_never_waits():
+    inner = torch.optim.SGD([parameter([1.0], [1.0], "cuda") for _ in range(100)], 0.1, 0, 0, 0.1)
+    inner.step = lambda: None
+    LARC(inner).step()
+    before = virtual_gpu.counts()
+    LARC(inner).step()
+    launches, *others = virtual_gpu.counts().since(before)
+    assert (launches <= 10, others) == (True, [0, 0, 0]), launches
 
 
 def test_a_failed_step_restores_the_weight_decay():

@@ -10,6 +10,8 @@ from torch.testing import assert_close
 
 from apex_compat import parallel
 from apex_compat.parallel import SyncBatchNorm, convert_syncbn_model, create_syncbn_process_group
+from apex_compat.parallel._shared_statistics import GATHER_INTO_TENSOR
+from tests import virtual_gpu
 
 pytestmark = pytest.mark.slow
 
@@ -104,9 +106,10 @@ def test_statistics_of_half_inputs_are_fp32(on_ranks):
 
 def count_collectives(rank, size):
     layer = SyncBatchNorm(2)
+    name = GATHER_INTO_TENSOR if dist.get_backend() == "nccl" else "all_gather"
     for training, needs_grad, expected in [(1, 1, (1, 1)), (1, 0, (1, 0)), (0, 1, (0, 0))]:
         with (
-            mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+            mock.patch.object(dist, name, wraps=getattr(dist, name)) as gather,
             mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
         ):
             x = torch.randn(3, 2, requires_grad=bool(needs_grad))
@@ -116,6 +119,24 @@ def count_collectives(rank, size):
 
 def test_it_communicates_only_when_it_must(on_ranks):
     on_ranks(2, count_collectives)
+
+
+def count_launches(rank, size):
+    def step(layer):
+        x, grad = torch.ones(2, 4, 3, 5, dtype=torch.half)
+        before = virtual_gpu.counts()
+        layer(x.requires_grad_()).backward(grad)
+        layer.zero_grad()
+        return virtual_gpu.counts().since(before)
+
+    ours, theirs = ([step(n), step(n)][1] for n in (SyncBatchNorm(3), nn.SyncBatchNorm(3)))
+    assert ours.launches <= theirs.launches and ours.waits == 0, (ours, theirs)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.skipif(not virtual_gpu.ACTIVE, reason="only the virtual GPU counts launches")
+def test_it_takes_no_more_launches_than_torchs_and_never_waits(on_ranks):
+    on_ranks(2, count_launches)
 
 
 def groups(rank, size):
