@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS := step recomputation optimizers kernels ops layer_norm ddp
+BENCHMARKS := step growth recomputation optimizers kernels ops layer_norm ddp
 
 .PHONY: demo test quick lint bench gpu versions
 

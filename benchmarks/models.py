@@ -34,6 +34,16 @@ def resnet() -> nn.Module:
     return torchvision.models.resnet50()
 
 
+def stack(layers: int, width: int, device: torch.device) -> nn.Module:
+    """Pairs of Linear and Tanh, for any number and size of tensors."""
+    torch.manual_seed(0)
+    blocks = (module for _ in range(layers) for module in (nn.Linear(width, width), nn.Tanh()))
+    model = nn.Sequential(*blocks)
+    for layer in model[::2]:  # or else gradients vanish, and denormals decide the timing
+        nn.init.orthogonal_(layer.weight)
+    return model.to(device)
+
+
 #: Each model's constructor and the shape of its batch.
 MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
     "ResNet-50": (resnet, (2, 3, 64, 64)),

@@ -1,139 +1,129 @@
-"""Whole training steps against torch.amp at its best: autocast, GradScaler and fused AdamW."""
+"""Training steps against torch.amp with the same optimizer. Fails if a row misses its target.
+
+On a GPU the host often decides a step's time. The virtual GPU measures that part alone:
+
+    VGPU_INSTANT=1 python -m tests.virtual_gpu -m benchmarks.step
+"""
 
 import copy
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from apex_compat import amp
-from apex_compat.optimizers import FusedAdam
-from benchmarks.timing import argument_parser, describe, interleave
+from benchmarks import work
+from benchmarks.loops import SCALE, Recipe, bare_step, our_step, peer_step
+from benchmarks.models import MODELS, stack
+from benchmarks.timing import argument_parser, describe, interleave, is_host_only, one_thread_clock
 
-Step = Callable[[], None]
-PEER = "torch.amp"
-LR = 1e-5
-SCALE = 1024.0  # low enough that no contender skips a step
+#: 25M parameters and an empty batch, which leaves only the casts and the update.
+UPDATE = "Update alone"
+#: How many more launches than torch.amp's a step may take.
+SPARE_LAUNCHES = 2
 
 
-def stack(layers: int, width: int, device: torch.device) -> nn.Module:
+class Row(NamedTuple):
+    """The targets are speeds over torch.amp. A real GPU has none, since none has been measured."""
+
+    model: str
+    recipe: Recipe
+    level: str
+    on_host: float | None
+    on_cpu: float
+
+
+ROWS = [
+    Row("ResNet-50", Recipe("SGD", clip=False), "O1", 0.97, 0.95),
+    Row("ResNet-50", Recipe("SGD", clip=False), "O2", 1.05, 1.0),
+    Row("BERT-shaped", Recipe("AdamW", clip=True), "O1", 0.97, 0.95),
+    Row("BERT-shaped", Recipe("AdamW", clip=True), "O2", 1.15, 1.08),
+    Row("BERT-shaped", Recipe("FusedAdam", clip=True), "O2", 1.15, 1.15),
+    Row(UPDATE, Recipe("FusedAdam", clip=True), "O2", None, 1.15),
+    Row(UPDATE, Recipe("FusedAdam", False, materialize_master_grads=False), "O2", None, 1.5),
+]
+
+
+def model_and_batch(name: str, device: torch.device) -> tuple[nn.Module, torch.Tensor]:
+    if name == UPDATE:
+        return stack(80, 560, device), torch.empty(0, 560, device=device)
     torch.manual_seed(0)
-    blocks = (module for _ in range(layers) for module in (nn.Linear(width, width), nn.Tanh()))
-    model = nn.Sequential(*blocks).to(device)
-    for layer in model[::2]:  # or else gradients vanish, and denormals decide the timing
-        nn.init.orthogonal_(layer.weight)
-    return model
+    make, shape = MODELS[name]
+    return make().to(device), torch.randn(shape).to(device)
 
 
-def torch_adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=LR, weight_decay=0.01, fused=True)
+def measure(row: Row, device: torch.device, rounds: int) -> bool:
+    """Print one row, and say whether it holds."""
+    model, x = model_and_batch(row.model, device)
+    peer, scaler = peer_step(copy.deepcopy(model), x, row.recipe)
+    steps = {"peer": peer, "ours": our_step(copy.deepcopy(model), x, row.recipe, row.level)}
+    if row.level == "O2" and row.model != UPDATE:
+        steps["limit"] = bare_step(model, x, row.recipe)
+    times = interleave(steps, device, rounds=rounds, warmup=5, clock=one_thread_clock(device))
+    if not is_host_only(device) and (amp.report().skipped_steps or scaler.get_scale() < SCALE):
+        raise SystemExit("Steps were skipped, so these figures are void.")
+    speed = times.speedup("ours", "peer")
+    target = row.on_host if is_host_only(device) else row.on_cpu if device.type == "cpu" else None
+    notes = [f"target {target}"] * (target is not None)
+    notes += [f"limit {times.speedup('limit', 'peer'):.2f}"] if "limit" in steps else []
+    print(
+        f"{row.model}, {row.recipe}, {row.level}: {speed:.2f}x ({', '.join(notes) or 'no target'})"
+    )
+    pair = (steps["ours"], peer)
+    facts = {"ms": [round(times.seconds(name) * 1e3, 1) for name in ("ours", "peer")]}
+    holds = target is None or speed >= target
+    if device.type == "cuda":
+        ours, theirs = map(work.requests, pair)
+        facts |= {"launches": [ours.launches, theirs.launches], "waits": [ours.waits, theirs.waits]}
+        holds &= ours.launches <= theirs.launches + SPARE_LAUNCHES and ours.waits <= theirs.waits
+    facts["MB moved"] = [round(work.bytes_moved(step) / 1e6) for step in pair]
+    print("   ", "; ".join(f"{what} {a} against {b}" for what, (a, b) in facts.items()), flush=True)
+    return holds
 
 
-def fused_adam(model: nn.Module) -> torch.optim.Optimizer:
-    return FusedAdam(model.parameters(), lr=LR, weight_decay=0.01)
-
-
-def native_step(model: nn.Module, x: torch.Tensor, clip: bool) -> Step:
-    optimizer = torch_adamw(model)
-    scaler = torch.amp.GradScaler(x.device.type, init_scale=SCALE)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        with torch.autocast(x.device.type, torch.float16):
-            output = model(x)
-        scaler.scale(output.float().square().sum()).backward()
-        if clip:
-            scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        scaler.step(optimizer)
-        scaler.update()
-
-    return step
-
-
-def our_step(
-    model: nn.Module,
-    x: torch.Tensor,
-    level: str,
-    optimizer: torch.optim.Optimizer,
-    clip: bool = False,
-) -> Step:
-    amp.initialize(model, optimizer, opt_level=level, max_loss_scale=SCALE, verbosity=0)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        with amp.scale_loss(model(x).square().sum(), optimizer) as scaled:
-            scaled.backward()
-        if clip:
-            nn.utils.clip_grad_norm_(amp.master_params(optimizer), 1.0)
-        optimizer.step()
-
-    return step
-
-
-def compare(model: nn.Module, x: torch.Tensor, calls: int, clip: bool = False) -> None:
-    setups = {"O2, FusedAdam": ("O2", fused_adam), "O1, fused AdamW": ("O1", torch_adamw)}
-    steps = {PEER: native_step(copy.deepcopy(model), x, clip)}
-    for name, (level, make_optimizer) in setups.items():
-        ours = copy.deepcopy(model)
-        steps[name] = our_step(ours, x, level, make_optimizer(ours), clip)
-    timings = interleave(steps, x.device, rounds=31, calls=calls)
-    for name in setups:
-        print(timings.compare(name, PEER))
-
-
-def growth(device: torch.device) -> None:
-    x = torch.randn(4, 8, device=device)
-    models = {"160 tensors": stack(80, 8, device), "1,600 tensors": stack(800, 8, device)}
-    steps = {name: our_step(m, x, "O2", fused_adam(m)) for name, m in models.items()}
-    factor = interleave(steps, device, calls=2).speedup(*steps)
-    print(f"Ten times the tensors: {factor:.1f}x the time")
-
-
-def bytes_per_parameter(device: torch.device) -> None:
-    """Every storage of a parameter's size that is alive between backward and step."""
+def bytes_per_parameter(device: torch.device) -> float:
+    """Every storage of a parameter's size that is alive as the optimizer steps."""
     width = 301
 
     def storages() -> Iterator[torch.UntypedStorage]:
         for value in gc.get_objects():
-            if type(value) in (torch.Tensor, nn.Parameter) and value.numel() >= width * width:
+            if type(value) in (torch.Tensor, nn.Parameter) and value.numel() == width * width:
                 tensors = (value, value.grad) if value.is_leaf else (value,)
                 yield from (t.untyped_storage() for t in tensors if t is not None)
 
-    def held() -> int:
-        gc.collect()
-        return sum({s.data_ptr(): s.nbytes() for s in storages()}.values())
-
-    before = held()
     model = nn.Linear(width, width, bias=False, device=device)
-    optimizer, x = fused_adam(model), torch.randn(1, width, device=device)
-    step = our_step(model, x, "O2", optimizer, clip=True)
+    optimizer = Recipe("FusedAdam", clip=False).build(model.parameters(), ours=True)
+    amp.initialize(model, optimizer, opt_level="O2", max_loss_scale=SCALE, verbosity=0)
     for _ in range(3):
-        step()
-    with amp.scale_loss(model(x).square().sum(), optimizer) as scaled:
-        scaled.backward()
-    each = (held() - before) / width**2
-    print(f"O2 with FusedAdam and clipping holds {each:.1f} bytes per parameter")
+        optimizer.step()
+        optimizer.zero_grad()
+        loss = model(torch.randn(1, width, device=device)).square().mean()
+        with amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+    gc.collect()
+    return sum({s.data_ptr(): s.nbytes() for s in storages()}.values()) / width**2
 
 
 def main() -> None:
-    device = argument_parser(__doc__).parse_args().device
+    parser = argument_parser(__doc__)
+    parser.add_argument("--rounds", type=int, default=61, help="a CPU's ResNet takes a tenth")
+    parser.add_argument("--only", default="", help="the start of a model's name")
+    options = parser.parse_args()
+    device, short = options.device, []
+    one_thread_clock(device)
     print(describe(device))
-    print("80 x (Linear(8, 8), Tanh), batch 4: host overhead decides")
-    compare(stack(80, 8, device), torch.randn(4, 8, device=device), calls=5)
-    large = stack(80, 560, device)
-    print("80 x (Linear(560, 560), Tanh), 25M parameters, batch 1")
-    compare(large, torch.randn(1, 560, device=device), calls=1)
-    # A CPU without fp16 arithmetic spends most of that step in the same products on both sides.
-    print("The same with an empty batch: the casts and the update alone")
-    compare(large, torch.randn(0, 560, device=device), calls=1)
-    print("The same at batch 1, with gradient clipping")
-    compare(large, torch.randn(1, 560, device=device), calls=1, clip=True)
-    growth(device)
-    bytes_per_parameter(device)
-    if skipped := amp.report().skipped_steps:
-        raise SystemExit(f"{skipped} steps were skipped, so these figures are void.")
+    for row in ROWS:
+        if not row.model.startswith(options.only) or (is_host_only(device) and not row.on_host):
+            continue
+        slow = device.type == "cpu" and row.model == "ResNet-50"  # seconds a step, in fp16
+        if not measure(row, device, max(options.rounds // 10, 1) if slow else options.rounds):
+            short.append(f"{row.model}, {row.recipe}, {row.level}")
+        gc.collect()
+    print(f"O2 with FusedAdam holds {bytes_per_parameter(device):.1f} bytes per parameter")
+    if short:
+        raise SystemExit(f"Short of their target: {'; '.join(short)}")
 
 
 if __name__ == "__main__":
