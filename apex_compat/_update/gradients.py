@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from apex_compat._kernels import step as kernels
 from apex_compat._torch_private import foreach_zero
 from apex_compat._update.scale import Scale, is_same_scale
 
 _grad, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
+_last_on_cpu = WeakIdKeyDictionary()
 
 
 class ScaledGradients:
@@ -164,7 +166,7 @@ def _accumulate(
     if not params:
         return
     if all_dense(grads) and (not totals or all_dense(totals)):  # nearly always
-        outs = totals or (grads if in_place else list(map(torch.empty_like, params)))
+        outs = totals or (grads if in_place else _new_gradients(params))
         if not (totals or in_place):
             _assign(params, outs)
         kernels.unscale(grads, outs, scale, overflow, totals or None)
@@ -182,6 +184,21 @@ def _accumulate(
     if rows:
         new, outs, earlier = map(_local, zip(*rows, strict=True))
         kernels.unscale(new, outs, scale, overflow, earlier)
+
+
+def _new_gradients(params: Sequence[Tensor]) -> list[Tensor]:
+    """A GPU's allocator caches memory. The CPU's hands a large free stretch back to the system.
+
+    Faulting that in again takes longer than unscaling, so there each old one is freed only now.
+    """
+    if not params[0].is_cpu:
+        return list(map(torch.empty_like, params))
+    grads = _last_on_cpu.setdefault(params[0], [])
+    grads[:] = (grads + [None] * len(params))[: len(params)]
+    for row, param in enumerate(params):
+        grads[row] = None
+        grads[row] = torch.empty_like(param)
+    return grads.copy()
 
 
 @torch.no_grad()

@@ -1,11 +1,15 @@
 """What amp and a fused optimizer tell each other, so that a step needs no host read."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, compress
 from typing import Any
 
 import torch
+
+_TAKE_FOUND_INF = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 
 
 @dataclass(frozen=True)
@@ -13,7 +17,7 @@ class StepGuard:
     """What amp knows about the coming step.
 
     Attributes:
-        skip: int32 of shape [1], nonzero if the step must change nothing. None if nothing checks
+        skip: int32 of shape [1], 1 if the step must change nothing. None if nothing checks
             the gradients. The optimizer must not write to it.
         model_weights: the half weight behind each master, by ``id`` of the master. The optimizer
             writes the rounded result there for every master that it updates.
@@ -52,6 +56,7 @@ class GuardedOptimizer(torch.optim.Optimizer):
             self.amp_guard = None
 
 
+@functools.lru_cache(maxsize=64)
 def obeys_guard(cls: type) -> bool:
     """Whether the class that defines this optimizer's ``step`` promises it."""
     if not issubclass(cls, GuardedOptimizer):
@@ -60,6 +65,20 @@ def obeys_guard(cls: type) -> bool:
     step = inspect.unwrap(cls.step)
     definers = [c for c in cls.__mro__ if "step" in vars(c) and inspect.unwrap(c.step) is step]  # type: ignore[attr-defined]
     return bool(vars(definers[-1]).get("obeys_guard"))
+
+
+def takes_found_inf(optimizer: Any) -> bool:
+    """Whether this is a ``fused=True`` optimizer of torch's, which skips if ``found_inf`` is 1.
+
+    Not in a step that would create state: a skipped SGD would leave its momentum uninitialised.
+    """
+    if type(optimizer) not in _TAKE_FOUND_INF or hasattr(optimizer, "found_inf"):
+        return False
+    if not all(group.get("fused") for group in optimizer.param_groups):
+        return False
+    known = set(map(id, compress(optimizer.state, optimizer.state.values())))
+    stateful = (group["params"] for group in optimizer.param_groups if group.get("momentum") != 0)
+    return all(id(param) in known or param.grad is None for param in chain.from_iterable(stateful))
 
 
 def reads_half_gradients(layers: Sequence[Any]) -> bool:

@@ -97,7 +97,7 @@ class Journal:
         def take(values: list[int]) -> None:
             self._count_pass(loss_id, scale, self._bad_losses(loss_id, values[0]), False)
 
-        self._expect(loss.view(torch.int32), take)
+        self._expect(loss.view(1).view(torch.int32), take)
 
     def step(self, loss_ids: Sequence[int], flags: torch.Tensor | list[int] | None) -> None:
         """Note a step that is skipped if any of ``flags``, one for each loss id, is set."""

@@ -20,8 +20,10 @@ import torch
 from torch import Tensor
 
 from apex_compat._kernels import step as kernels
+from apex_compat._kernels.lists import Inspected
 from apex_compat._policy import HALF_DTYPES
 from apex_compat._torch_private import version
+from apex_compat._update.readback import Readback
 
 _LINK = "_amp_weight"
 
@@ -133,16 +135,17 @@ def release(weight: Tensor) -> None:
 def show_master_edits(weight_ids: Iterable[int], look_anyway: bool = False) -> None:
     """Before these weights are used: write to them whatever the script did to their masters."""
     pairs = list(filter(None, map(_pairs.get, weight_ids)))
-    if any(look_anyway or _may_be_edited(pair) for pair in pairs):
+    if pairs and (look_anyway or _may_be_edited(pairs)):
         weights = [weight for pair in pairs if (weight := pair.weight()) is not None]
         Pairs([weight for weight in weights if weight.dtype in HALF_DTYPES]).show_master_edits()
 
 
-def _may_be_edited(pair: _Pair) -> bool:
-    agreed = pair.agreement
-    return agreed is not None and (
-        agreed.handed_out or agreed.versions[pair.row] != version(pair.master)
-    )
+def _may_be_edited(pairs: Iterable[_Pair]) -> bool:
+    for pair in pairs:
+        agreed = pair.agreement
+        if agreed and (agreed.handed_out or agreed.versions[pair.row] != version(pair.master)):
+            return True
+    return False
 
 
 class Pairs:
@@ -156,13 +159,24 @@ class Pairs:
         """Note that the script may be about to edit the masters."""
         self._agreement().handed_out = True
 
-    def adopt_weight_edits(self) -> None:
-        """Where a weight was edited, make its master round to it."""
-        if self.weights:
-            before, now = self._agreement().fingerprints, kernels.fingerprint(self.weights)
-            if not (now.is_cpu and torch.equal(before, now)):  # a GPU decides by itself
-                kernels.adopt_edits(self.weights, self.masters, before, now)
-                before.copy_(now)
+    def adopt_weight_edits(self, flags: Tensor | None = None) -> list[int]:
+        """Where a weight was edited, make its master round to it. Returns the values of ``flags``.
+
+        The fingerprints come along in that host read. Without one, a GPU compares them by itself.
+        """
+        if not self.weights:
+            return [] if flags is None else Readback(flags, wait=True).values()
+        weights, rows = Inspected(self.weights), len(self.weights)
+        before, now = self._agreement().fingerprints, kernels.fingerprint(weights)
+        if flags is None:
+            values, unedited = [], now.is_cpu and torch.equal(before, now)
+        else:
+            values = Readback(torch.cat([before, now, flags.to(now.device)]), wait=True).values()
+            unedited = values[:rows] == values[rows : 2 * rows]
+        if not unedited:
+            kernels.adopt_edits(weights, self.masters, before, now)
+            before.copy_(now)
+        return values[2 * rows :]
 
     @contextlib.contextmanager
     def edits_adopted_if_used(self) -> Iterator[None]:
@@ -239,7 +253,7 @@ class Pairs:
                 fingerprints[rows] = kernels.fingerprint(_rounded(*new)).to(device)
                 continue
             fingerprints[rows] = source.fingerprints[[pairs[row].row for row in rows]].to(device)
-            agreed.handed_out |= any(_may_be_edited(pairs[row]) for row in rows)
+            agreed.handed_out |= _may_be_edited(pairs[row] for row in rows)
             source.current = False
         for row, pair in enumerate(pairs):
             pair.agreement, pair.row = agreed, row

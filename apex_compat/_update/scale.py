@@ -141,7 +141,7 @@ class LossScale:
     def _read(self) -> tuple[float, int]:
         if self._on_device is None:
             return self._on_host
-        bits, unskipped, *_ = Readback(self._on_device).values()
+        bits, unskipped, *_ = Readback(self._on_device, wait=True).values()
         return float_from_bits(bits), unskipped
 
     def _state(self, device: torch.device) -> torch.Tensor:

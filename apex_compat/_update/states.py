@@ -48,7 +48,7 @@ class Passes:
     def read(self) -> list[int]:
         """The flags' values. This waits for the device."""
         flags = self.stacked()
-        return [] if flags is None else Readback(flags).values()
+        return [] if flags is None else Readback(flags, wait=True).values()
 
     def stacked(self) -> Tensor | None:
         """The flags in the order of their losses, or None if nothing was checked."""

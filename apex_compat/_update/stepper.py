@@ -176,7 +176,7 @@ class Stepper:
 
     def hand_out_masters(self) -> None:
         """For a script that is about to read or edit the masters and their gradients."""
-        self.params.refresh()
+        self.params.refresh(layouts=not isinstance(self._state, Ready))  # its pass has looked
         self.params.pairs.hand_out()
         self.materialize()
         if isinstance(self._state, Idle):

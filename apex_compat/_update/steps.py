@@ -8,7 +8,7 @@ import torch
 
 from apex_compat import _torch_private
 from apex_compat._update import gradients
-from apex_compat._update.guard import GuardedOptimizer, StepGuard
+from apex_compat._update.guard import GuardedOptimizer, StepGuard, takes_found_inf
 from apex_compat._update.parameters import Parameters
 from apex_compat._update.states import Idle, Passes, Ready
 from apex_compat._update.stepper import Stepper
@@ -17,10 +17,25 @@ from apex_compat._update.stepper import Stepper
 MAX_CLOSURE_RETRIES = 32
 
 
-def step(stepper: Stepper, run: Callable[[], Any]) -> Any:
-    """Step an optimizer that knows nothing of amp. The host reads the overflow flag."""
-    passes, flags = _decide(stepper)
-    result = None if any(flags) else _update(stepper.params, run)
+def step(stepper: Stepper, run: Callable[[], Any], plain: Any = None) -> Any:
+    """Step an optimizer that knows nothing of amp. Unless it can skip by itself, the host waits.
+
+    Args:
+        plain: the optimizer, if ``run`` is its class's ``step`` with no hooks and no arguments.
+    """
+    passes, params = stepper.prepare_step().passes, stepper.params
+    stepper.materialize()
+    flags: Any = passes.stacked()
+    if flags is not None and flags.is_cuda and takes_found_inf(plain):
+        params.pairs.adopt_weight_edits()
+        plain.found_inf = flags.amax().float()
+        try:
+            result = _update(params, run)
+        finally:
+            del plain.found_inf
+    else:
+        flags = params.pairs.adopt_weight_edits(flags)
+        result = None if any(flags) else _update(params, run)
     stepper.end_step(passes, flags)
     return result
 
@@ -62,7 +77,9 @@ def step_with_closure(stepper: Stepper, run: Callable[[Any], Any], closure: Any)
         calls += 1
         for _ in range(MAX_CLOSURE_RETRIES):
             loss = closure()
-            passes, flags = _decide(stepper)
+            passes = stepper.prepare_step().passes
+            stepper.materialize()
+            flags = params.pairs.adopt_weight_edits(passes.stacked())
             if not any(flags):
                 break
             # Evaluating again would lose the gradients that came before the closure's own.
@@ -108,18 +125,10 @@ def custom_method(stepper: Stepper, run: Callable[[], Any]) -> Any:
 def zero_grad(stepper: Stepper, set_to_none: bool | None) -> None:
     """With masters. By default fp32 parameters get zeros and masters get None, as in apex."""
     params = stepper.params
-    params.refresh()
+    params.refresh(layouts=bool(params.unmastered))  # one of those may have been unfrozen
     (gradients.zero if set_to_none is False else gradients.clear)(params.pairs.weights)
     (gradients.clear if set_to_none else gradients.zero)(params.unmastered)
     stepper.zero_grad()
-
-
-def _decide(stepper: Stepper) -> tuple[Passes, list[int]]:
-    """The passes of this step, and their flags. All that can be queued comes before the wait."""
-    passes = stepper.prepare_step().passes
-    stepper.materialize()
-    stepper.params.pairs.adopt_weight_edits()
-    return passes, passes.read()
 
 
 def _update(params: Parameters, run: Callable[[], Any]) -> Any:
@@ -137,7 +146,8 @@ def _update(params: Parameters, run: Callable[[], Any]) -> Any:
     with contextlib.ExitStack() as hooks:
         hooks.callback(lambda: params.pairs.show_master_edits())
         for layer in hooked:
-            hooks.enter_context(layer.register_step_pre_hook(lambda *_: pairs.adopt_weight_edits()))
+            before = layer.register_step_pre_hook(lambda *_: pairs.adopt_weight_edits() or None)
+            hooks.enter_context(before)
             after = layer.register_step_post_hook(lambda *_: pairs.write_weights())
             _torch_private.run_first(hooks.enter_context(after))
         return run()

@@ -35,7 +35,7 @@ class Methods:
         """What to put in its ``__dict__``."""
         ours: dict[str, Method] = dict.fromkeys(_custom_methods(layer), self._custom)
         ours |= {
-            "step": functools.partial(self._step, layer, _is_fused(layer)),
+            "step": functools.partial(self._step, layer, _step_is_its_own(layer)),
             "zero_grad": self._zero_grad,
             "state_dict": self._state_dict,
             "load_state_dict": self._load_state_dict,
@@ -65,7 +65,7 @@ class Methods:
         finally:
             self._running = False
 
-    def _step(self, layer: Any, fused: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, layer: Any, own: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
         setattr(layer, _torch_private.STEP_WAS_CALLED, True)
         check_statistics()
         stepper, original = self._stepper, functools.partial(self._unpatched, run)
@@ -81,9 +81,11 @@ class Methods:
             )
         scope = state.here().paused().but(watcher=None)
         # Hooks must not run in a step that is skipped, and arguments may bring gradients.
-        if fused and not (args or kwargs or _torch_private.has_step_hooks(layer)):
+        plain = own and not (args or kwargs or _torch_private.has_step_hooks(layer))
+        if plain and obeys_guard(type(layer)):
             return scope.run(steps.fused_step, stepper, layer, run)
-        return scope.run(steps.step, stepper, lambda: original(*args, **kwargs))
+        update = functools.partial(original, *args, **kwargs)
+        return scope.run(steps.step, stepper, update, layer if plain else None)
 
     def _zero_grad(self, run: Method, *args: Any, **kwargs: Any) -> None:
         if self._stepper.params.use_masters:
@@ -132,12 +134,9 @@ class Methods:
         }
 
 
-def _is_fused(layer: Any) -> bool:
-    """Whether its ``step`` obeys the overflow flag, and only a scheduler has wrapped it."""
-    wrapped = vars(layer).get("step")
-    return obeys_guard(type(layer)) and (
-        wrapped is None or hasattr(wrapped, _torch_private.STEP_IS_TRACKED)
-    )
+def _step_is_its_own(layer: Any) -> bool:
+    """Whether nothing but a scheduler has wrapped its ``step``."""
+    return "step" not in vars(layer) or hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
 
 
 def _custom_methods(layer: Any) -> list[str]:

@@ -22,7 +22,7 @@ class StepCounts:
         self.offset: torch.Tensor | None = None
 
     def advance(self, counters: list[dict[str, Any]], skip: torch.Tensor | None) -> None:
-        """Count a step that the device skips if ``skip`` is set."""
+        """Count a step that the device skips if ``skip``, an int32 that is 0 or 1, is set."""
         # One offset serves all counters, so it must be zero whenever the set of them changes.
         same = len(counters) == len(self._counters) and all(
             map(operator.is_, counters, self._counters)
@@ -37,8 +37,7 @@ class StepCounts:
             self._add(-bool(flag.values()[0]))
             return
         self._in_flight.append(flag)
-        skipped = (skip != 0).int()
-        self.offset = -skipped if self.offset is None else self.offset - skipped
+        self.offset = -skip if self.offset is None else self.offset - skip
 
     def settle(self) -> None:
         """Wait until every count is exact."""

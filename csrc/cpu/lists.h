@@ -73,7 +73,7 @@ __attribute__((flatten)) void apply_to_chunk(const Lists<Rule>& lists, Chunk<Rul
     if (kHalves >> s & 1) type[s] = kHalf;
     bytes[s] = type[s] == kFloat ? 4 : 2;
   }
-  const auto formula = lists.rule.bind(row_of(lists, chunk.row));
+  const auto formula = lists.rule.bind({row_of(lists, chunk.row).index, type[0]});
   const Words lanes = lane_numbers();
   Words position = lanes + unsigned(chunk.begin), bad{};
   Term total[2] = {};

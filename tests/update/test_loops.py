@@ -8,6 +8,10 @@ from tests.update.loops import first_difference
 PARTS = 4
 
 
+def only_read(flags):
+    return [] if flags is None else flags.tolist()
+
+
 @pytest.mark.parametrize("part", range(PARTS))
 def test_loops_follow_the_rules_bit_for_bit(part, device):
     seeds = range(part, 100 if device == "cpu" else 32, PARTS)
@@ -17,7 +21,7 @@ def test_loops_follow_the_rules_bit_for_bit(part, device):
 @pytest.mark.parametrize(
     ("owner", "name", "planted"),
     [
-        (masters.Pairs, "adopt_weight_edits", lambda self: None),
+        (masters.Pairs, "adopt_weight_edits", lambda self, flags=None: only_read(flags)),
         (masters.Pairs, "show_master_edits", lambda self: None),
         (masters.Pairs, "hand_out", masters.Pairs.adopt_weight_edits),
         (gradients.ScaledGradients, "undo", lambda self: None),

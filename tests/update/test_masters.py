@@ -13,7 +13,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from apex_compat import amp
+from apex_compat._kernels.lists import layouts
 from apex_compat._update.checkpoint import KEY
+from apex_compat._update.parameters import Parameters
 from apex_compat.optimizers import FusedAdam
 from tests.training import backward, batch, dynamic, loss_for, master, mlp, one_weight, start, train
 
@@ -268,3 +270,20 @@ def test_an_optimizer_built_and_loaded_later_keeps_fp32_state():
     late = torch.optim.Adam(model.parameters())
     late.load_state_dict(saved)
     assert late.state[master(late)]["exp_avg_sq"].item() == pytest.approx(2.0**-26 / 1000)
+
+
+def test_a_weight_that_moves_in_each_forward_rebuilds_nothing(device, monkeypatch):
+    """As cuDNN's ``flatten_parameters`` moves those of a recurrent layer."""
+    model, optimizer = start(one_weight(device=device), make=FusedAdam, lr=0.25)
+    homes = []
+
+    def move(module, _):
+        homes.append(module.weight.data)
+        module.weight.data = module.weight.data.clone()
+
+    model.register_forward_pre_hook(move)
+    train(model, optimizer, 1.0, 1.0)
+    for owner, name in ((Parameters, "rebuild"), (layouts, "_inspect")):
+        monkeypatch.setattr(owner, name, lambda *_, name=name: pytest.fail(f"{name} ran"))
+    train(model, optimizer, 1.0, 1.0)
+    assert [home.item() for home in homes] + [model.weight.item()] == [0, -0.25, -0.5, -0.75, -1]
