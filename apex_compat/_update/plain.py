@@ -27,7 +27,7 @@ class PlainGradients:
 
     def __init__(self) -> None:
         self._hooks: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
-        #: The weights that the running pass has written to, or plain ones since the last scaled one.
+        #: The weights written to by the running pass, or by plain ones since the last scaled pass.
         self._written: dict[int, Tensor] = {}
         #: The weights that plain passes wrote to before that.
         self._plain: dict[int, Tensor] = {}
