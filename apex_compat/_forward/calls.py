@@ -15,10 +15,10 @@ from torch.compiler import is_dynamo_compiling
 from apex_compat import _torch_private
 from apex_compat._forward import boundary, copies, layers, traced
 from apex_compat._forward.casts import Call, Casts, casts_of
-from apex_compat._forward.layers import Layer
+from apex_compat._forward.layers import NORMS, Layer
 from apex_compat._forward.process import process
 from apex_compat._forward.statistics import StatisticsGuard
-from apex_compat._scope import blocks, refusals, repair, state
+from apex_compat._scope import blocks, refusals, repair, scope_key, state
 from apex_compat._scope.nested import tensors_in
 from apex_compat._scope.sites import Opener
 from apex_compat._scope.state import Scope, local
@@ -61,6 +61,9 @@ def forward(
         if needs_layer:
             return _layer(Call(casts, module, function), args, kwargs)
         if len(args) == 1 and not kwargs:  # the interpreter runs a plain call far faster
+            if type(module) in NORMS and layers.needs_no_norm_rule(module, args[0]):
+                with scope_key.skipped():
+                    return function(module, args[0])
             return function(module, args[0])
         return function(module, *args, **kwargs)
     except refusals.ERRORS as error:

@@ -16,6 +16,8 @@ from apex_compat._scope.nested import Mapper
 
 #: From this use on within one forward pass, a layer's uses share one half copy of its weights.
 SHARE_FROM_USE = 4
+#: The op table has a rule for their op, and reaching it takes longer than the layer itself.
+NORMS = (nn.LayerNorm, nn.GroupNorm)
 #: Query, key and value at most. What follows them is a mask, which may be fp32 on purpose.
 _OPERANDS = 3
 _PASSIVE = frozenset(f"torch.nn.modules.{name}" for name in ("activation", "dropout", "flatten"))
@@ -71,6 +73,16 @@ def matched_operands(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...
     if weight not in HALF_DTYPES:
         return args
     return (*(_to(arg, weight) for arg in args[:_OPERANDS]), *args[_OPERANDS:])
+
+
+def needs_no_norm_rule(module: nn.Module, x: object) -> bool:
+    """Whether `op_rules.norm` would only pass on this call of one of torch's `NORMS`."""
+    if type(x) is not torch.Tensor:
+        return False
+    params = _torch_private.own_parameters(module)
+    if len(params) == 2 and all(p is None or p.dtype is x.dtype for p in params.values()):
+        return True
+    return x.dtype not in HALF_DTYPES or (x.is_cuda and torch.is_autocast_enabled("cuda"))
 
 
 def recurrent_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

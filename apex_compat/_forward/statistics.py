@@ -1,6 +1,7 @@
 """Keeping batch norm's running statistics finite through a batch that overflows."""
 
 import weakref
+from itertools import chain
 from operator import attrgetter, itemgetter
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from apex_compat._forward.discovery import modules_of
+from apex_compat._kernels.lists import Inspected
 from apex_compat._kernels.statistics import keep_finite
 from apex_compat._torch_private import own_buffers, version
 
@@ -33,7 +35,7 @@ class StatisticsGuard:
         self._norms = list(map(weakref.ref, norms))
         self._tables = list(map(own_buffers, norms))
         self._buffers: list[torch.Tensor] = []
-        self._backups: list[torch.Tensor] = []
+        self._backups = Inspected([])
         self._identity: list[int] = []
         self._versions: list[int] = []
 
@@ -51,7 +53,7 @@ class StatisticsGuard:
         _unchecked.discard(self)
         if self._was_replaced():
             self._buffers = list(filter(_has_memory, self._all()))
-            self._backups = list(map(_backup_of, self._buffers))
+            self._backups = Inspected(list(map(_backup_of, self._buffers)))  # only we hold them
             self._identity = self._identify()
         if self._buffers:
             keep_finite(self._buffers, self._backups)
@@ -66,7 +68,8 @@ class StatisticsGuard:
 
     def _identify(self) -> list[int]:
         buffers = self._all()
-        kinds = map(id, map(type, buffers))  # a lazy buffer changes its class when it gets values
+        # A lazy buffer changes its class when it gets values.
+        kinds = map(id, map(type, buffers)) if len(buffers) > len(self._buffers) else ()
         return [*map(id, buffers), *kinds, *map(torch.Tensor.data_ptr, self._buffers)]
 
     def _read_versions(self) -> list[int]:
@@ -76,7 +79,7 @@ class StatisticsGuard:
             return []
 
     def _all(self) -> list[torch.Tensor]:
-        return [buffer for pair in map(_statistics, self._tables) for buffer in pair]
+        return list(chain.from_iterable(map(_statistics, self._tables)))
 
 
 def _has_memory(buffer: torch.Tensor | None) -> bool:
