@@ -40,14 +40,14 @@ def requests(function: Callable[[], object]) -> Requests:
 
 def bytes_moved(function: Callable[[], object]) -> int:
     """The sizes of the tensors that each op of a call reads and writes, our kernels among them."""
-    counter, launch = _Traffic(), ListKernel._launch
+    counter, apply = _Traffic(), ListKernel.apply
 
-    def counted(kernel: ListKernel, backend: Any, table: Any, columns: Any, call: Any) -> None:
+    def counted(kernel: ListKernel, *columns: Any, **args: Any) -> Any:
         if kernel is not step.ADOPT_EDITS:  # it touches only the weights that were edited
             counter.add([list(columns[s] or ()) for s in kernel.rule.reads + kernel.rule.writes])
-        launch(kernel, backend, table, columns, call)
+        return apply(kernel, *columns, **args)
 
-    with counter, mock.patch.object(ListKernel, "_launch", counted):
+    with counter, mock.patch.object(ListKernel, "apply", counted):
         function()
     return counter.total
 

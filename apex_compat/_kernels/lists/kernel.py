@@ -15,6 +15,7 @@ from .samples import sample
 from .table import Table, sort_rows, tabulate
 
 _CPU = torch.device("cpu")
+_NUMBERS = frozenset({float, int, bool, type(None)})
 
 
 def check_flag(name: str, flag: Tensor) -> None:
@@ -62,11 +63,18 @@ class ListKernel(Kernel):
         if not rows:
             return totals
         call = Call(args, skip, overflow, totals)
+        whole = tabulate(columns, range(rows))
+        if whole and self._is_local(call, whole.device):  # nearly always
+            if (backend := self.select(whole.device)) is None:
+                self._definition(columns, call)
+            else:
+                self._launcher.launch(backend, whole, call)
+                self._mark_written(columns, overflow)
+            return totals
         if not _is_plain(call):
             self.count_fallback("tensor subclass")
             self._definition(columns, call)
             return totals
-        whole = tabulate(columns, range(rows))
         tables, others = ([whole], {}) if whole else sort_rows(columns)
         # Every backend is chosen first, so that an error leaves all tensors as they were.
         for table, backend in [(table, self.select(table.device)) for table in tables]:
@@ -97,11 +105,27 @@ class ListKernel(Kernel):
         if local.totals is not call.totals:
             assert call.totals is not None and local.totals is not None
             call.totals.add_(local.totals.to(call.totals.device))
-        written = [] if call.overflow is None else [call.overflow]
+        self._mark_written(columns, call.overflow)
+
+    def _mark_written(self, columns: Any, overflow: Tensor | None) -> None:
+        written = [] if overflow is None else [overflow]
         for slot in self.rule.tracked:
             if columns[slot] is not None:
                 written += [tensor for tensor in columns[slot] if tensor is not None]
-        mark_written(written)
+        if written:
+            mark_written(written)
+
+    def _is_local(self, call: Call, device: torch.device) -> bool:
+        """Whether a kernel on this device can take the call's own tensors as they are."""
+        for flag in (call.skip, call.overflow):
+            if flag is not None and not _is_one(flag, torch.int32, device):
+                return False
+        for name, value in call.args.items():
+            if type(value) not in _NUMBERS and not (
+                name in self.rule.scalars and _is_one(value, torch.float32, device)
+            ):
+                return False
+        return True
 
     def _on_device(self, call: Call, device: torch.device) -> Call:
         """The call with its inputs on a device, and with fresh outputs there if theirs are not."""
@@ -137,6 +161,11 @@ class ListKernel(Kernel):
         columns, call = sample(self.rule, device, [19], dtypes)
         columns[0][0][11] = torch.inf
         yield columns, call
+
+
+def _is_one(value: Any, dtype: torch.dtype, device: torch.device) -> bool:
+    plain = type(value) is Tensor
+    return plain and value.dtype is dtype and value.numel() == 1 and value.device == device
 
 
 def _is_plain(call: Call) -> bool:

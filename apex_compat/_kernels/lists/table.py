@@ -37,14 +37,17 @@ class Table(NamedTuple):
 
 
 class Inspected(list[Tensor]):
-    """A list that several kernels take in a row, so that its tensors are looked at only once.
+    """A list whose tensors are looked at only once, for several launches.
 
-    It holds their addresses, so the script's code must not run while it is in use.
+    It holds their addresses, so no code that could move them may run while it is in use.
     """
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__(tensors)
         self.found = _inspect(tensors) if tensors else None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Inspected, (list(self),)  # copies of the tensors have other addresses
 
 
 def tabulate(columns: Sequence[Any], indices: range | tuple[int, ...]) -> Table | None:

@@ -1,7 +1,6 @@
 """The CUDA backend: modules that live in memory, in torch's context and on its stream."""
 
 import ctypes
-import operator
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_void_p
 from typing import Any
@@ -67,15 +66,15 @@ class CudaBackend(Backend):
     ) -> None:
         if type(args) is not entry.args:
             raise TypeError(f"{entry.function} takes {entry.args.__name__}, not {type(args)}.")
-        blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
+        x, y, z = blocks = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1, 1)[:3]
         if 0 in blocks:
             return
         # ctypes would wrap a count of 2**32 or more around, and the driver would never know.
-        if min(blocks) < 0 or any(map(operator.gt, blocks, _MAX_GRID)):
+        if not (0 < x <= _MAX_GRID[0] and 0 < y <= _MAX_GRID[1] and 0 < z <= _MAX_GRID[2]):
             raise KernelError(f"{entry.function} needs {blocks} blocks; CUDA allows {_MAX_GRID}")
         # The driver copies the struct before the call returns.
-        parameters = (c_void_p * 1)(ctypes.addressof(args))
-        function, shape = self._functions[entry, variant], (*blocks, entry.threads, 1, 1)
+        parameters = c_void_p(ctypes.addressof(args))
+        function, shape = self._functions[entry, variant], (x, y, z, entry.threads, 1, 1)
         self._in_context("cuLaunchKernel", function, *shape, 0, self.stream(), parameters, None)
 
     def capturing(self) -> bool:
@@ -89,4 +88,4 @@ class CudaBackend(Backend):
         try:
             self._driver.call(name, *args)
         finally:
-            self._driver.call("cuCtxPopCurrent_v2", byref(c_void_p()))
+            self._driver.call("cuCtxPopCurrent_v2", c_void_p())
