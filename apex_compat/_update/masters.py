@@ -12,7 +12,7 @@ import contextlib
 import copy
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -201,17 +201,14 @@ class Pairs:
             kernels.adopt_edits(rounded, self.weights, before, now)
             self._agree(now)
 
-    def write_weights(self) -> None:
-        """Round every master into its weight."""
-        if self.weights:
-            self._agree(kernels.round_into(self.weights, self.masters))
-
-    def write_weights_of(self, masters: list[Tensor]) -> None:
-        """The same, where an optimizer's kernel has written the weights of all other masters."""
-        if masters:
-            kernels.round_into(list(map(weight_behind, masters)), masters)
-        if self.weights:
+    def write_weights(self, done: Collection[int] = ()) -> None:
+        """Round each master into its weight, unless a kernel has, and ``done`` holds its ``id``."""
+        if done:
+            rest = [master for master in self.masters if id(master) not in done]
+            kernels.round_into(list(map(weight_behind, rest)), rest)
             self._agree(kernels.fingerprint(self.weights))
+        elif self.weights:
+            self._agree(kernels.round_into(self.weights, self.masters))
 
     @torch.no_grad()
     def load(self, saved: Sequence[Tensor]) -> None:

@@ -46,13 +46,11 @@ def fused_step(stepper: Stepper, optimizer: GuardedOptimizer, run: Callable[[], 
     params.pairs.adopt_weight_edits()
     flags = ready.passes.stacked()
     skip = flags if flags is None or len(flags) == 1 else flags.amax(0, keepdim=True)
-    if ready.unmaterialized is None:
-        result = optimizer.run_guarded(StepGuard(skip, {}), run)
-        params.pairs.write_weights()  # even after a skip, since the script may have edited masters
-    else:
-        half, scale = ready.unmaterialized.half_gradients(), ready.unmaterialized.scale
-        result = optimizer.run_guarded(StepGuard(skip, params.model_weights, half, scale), run)
-        params.pairs.write_weights_of([m for m in params.pairs.masters if id(m) not in half])
+    scaled = ready.unmaterialized
+    half, scale = ({}, 1.0) if scaled is None else (scaled.half_gradients(), scaled.scale)
+    guard = StepGuard(skip, params.model_weights if half else {}, half, scale)
+    result = optimizer.run_guarded(guard, run)
+    params.pairs.write_weights(done=half)  # after a skip too: the script may have edited masters
     stepper.end_step(ready.passes, flags)
     return result
 

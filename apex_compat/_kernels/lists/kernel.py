@@ -121,9 +121,13 @@ class ListKernel(Kernel):
             if flag is not None and not _is_one(flag, torch.int32, device):
                 return False
         for name, value in call.args.items():
-            if type(value) not in _NUMBERS and not (
-                name in self.rule.scalars and _is_one(value, torch.float32, device)
-            ):
+            if type(value) in _NUMBERS:
+                continue
+            if name in self.rule.scalars:
+                fits = _is_one(value, torch.float32, device)
+            else:
+                fits = type(value) is Tensor and value.device == device and value.is_contiguous()
+            if not fits:
                 return False
         return True
 
