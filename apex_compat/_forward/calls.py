@@ -62,8 +62,7 @@ def forward(
             return _layer(Call(casts, module, function), args, kwargs)
         if len(args) == 1 and not kwargs:  # the interpreter runs a plain call far faster
             if type(module) in NORMS and layers.needs_no_norm_rule(module, args[0]):
-                with scope_key.skipped():
-                    return function(module, args[0])
+                return _without_rules(function, module, args[0])
             return function(module, args[0])
         return function(module, *args, **kwargs)
     except refusals.ERRORS as error:
@@ -73,6 +72,14 @@ def forward(
         raise
     finally:
         thread.site = caller
+
+
+def _without_rules(function: Callable[..., Any], module: nn.Module, x: torch.Tensor) -> Any:
+    try:
+        scope_key.turn(False)
+        return function(module, x)
+    finally:
+        scope_key.turn(local.state.region.half)
 
 
 def before_forward_pass(casts: Casts, module: nn.Module) -> None:

@@ -79,10 +79,13 @@ def needs_no_norm_rule(module: nn.Module, x: object) -> bool:
     """Whether `op_rules.norm` would only pass on this call of one of torch's `NORMS`."""
     if type(x) is not torch.Tensor:
         return False
-    params = _torch_private.own_parameters(module)
-    if len(params) == 2 and all(p is None or p.dtype is x.dtype for p in params.values()):
+    params, dtype = _torch_private.own_parameters(module), x.dtype
+    if "weight" not in params or "bias" not in params:  # a parametrization or a replica
+        return False
+    if dtype not in HALF_DTYPES or (x.is_cuda and torch.is_autocast_enabled("cuda")):
         return True
-    return x.dtype not in HALF_DTYPES or (x.is_cuda and torch.is_autocast_enabled("cuda"))
+    weight, bias = params["weight"], params["bias"]
+    return (weight is None or weight.dtype is dtype) and (bias is None or bias.dtype is dtype)
 
 
 def recurrent_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -4,7 +4,6 @@ A kernel under it runs before autocast, on any device, and whether autocast is o
 no such kernel pay nothing, and neither does any op outside a region.
 """
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -31,11 +30,6 @@ def register(library: torch.library.Library, op: Any, rule: Callable[..., Any]) 
             return rule(op, *args, **kwargs)
 
     library.impl(op, kernel, SPARE_KEY)
-
-
-def skipped() -> Any:
-    """A context for code that is known to need no rule."""
-    return contextlib.nullcontext() if _key is None else _torch_private.without_key(_key)
 
 
 def turn(on: bool) -> None:

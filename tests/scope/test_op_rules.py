@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from apex_compat import amp
+from apex_compat._scope import op_rules
 from tests.training import Runs, batch, relative_error, wrap
 
 LEVELS = ["O1", "O2", "O4", "O5"]
@@ -131,3 +132,19 @@ def test_cudas_autocast_is_on_even_where_no_weight_is_there():
     with amp.autocast():
         assert (x @ x.T).dtype == torch.float16
     assert (x @ x.T).dtype == torch.float32
+
+
+@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(4), lambda: nn.GroupNorm(1, 4)])
+def test_torchs_norm_layers_visit_the_rule_only_with_mixed_dtypes(make, device, monkeypatch):
+    norm, visits, is_mixed = make(), [], op_rules.is_mixed
+    layers = nn.Sequential(norm, Runs(lambda h: torch.fft.rfft(h).abs()))
+    model, x = wrap(layers.to(device), "O2"), batch(device).half().float()
+    expected = torch.fft.rfft(F.layer_norm(x, [4])).abs()
+    for _ in range(3):
+        model(x)
+    monkeypatch.setattr(op_rules, "is_mixed", lambda args: visits.append(1) or is_mixed(args))
+    assert relative_error(model(x), expected) < 1e-2  # the FFT that follows has its rule again
+    assert not visits
+    norm.float()
+    assert relative_error(model(x), expected) < 1e-2
+    assert visits
