@@ -25,6 +25,7 @@ class Parameters:
     Attributes:
         layers: the optimizer and the wrappers around it, innermost first.
         wrapped: whether a wrapper has methods that amp does not see, which may edit masters.
+        has_frozen: whether a half weight has no master, and would get one if it were unfrozen.
         pairs: the half weights that have a master, and those masters.
         unmastered: the parameters that the optimizer updates directly.
         model_weights: each half weight by the ``id`` of its master.
@@ -34,7 +35,7 @@ class Parameters:
     def __init__(self) -> None:
         self.use_masters = False
         self.layers: list[Any] = []
-        self.wrapped = False
+        self.wrapped = self.has_frozen = False
         self.pairs = masters.Pairs([])
         self.unmastered: list[Tensor] = []
         self.model_weights: dict[int, Tensor] = {}
@@ -92,6 +93,7 @@ class Parameters:
         behind = {id(param): (param, masters.weight_behind(param)) for param in held}
         self.model_weights = {key: w for key, (param, w) in behind.items() if w is not param}
         self.unmastered = [param for param, weight in behind.values() if weight is param]
+        self.has_frozen = any(param.dtype in HALF_DTYPES for param in self.unmastered)
         self.pairs = masters.Pairs(list(self.model_weights.values()))
         self.plain.watch(self.pairs.weights)
         self._ids = list(map(id, held))

@@ -123,7 +123,7 @@ def custom_method(stepper: Stepper, run: Callable[[], Any]) -> Any:
 def zero_grad(stepper: Stepper, set_to_none: bool | None) -> None:
     """With masters. By default fp32 parameters get zeros and masters get None, as in apex."""
     params = stepper.params
-    params.refresh(layouts=bool(params.unmastered))  # one of those may have been unfrozen
+    params.refresh(layouts=params.has_frozen)  # a weight that was unfrozen gets None, not zeros
     (gradients.zero if set_to_none is False else gradients.clear)(params.pairs.weights)
     (gradients.clear if set_to_none else gradients.zero)(params.unmastered)
     stepper.zero_grad()
