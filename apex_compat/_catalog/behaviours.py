@@ -251,18 +251,14 @@ _AFFINE = _in(_TRANSFORMS, "RandomAffine.__init__ functional.affine")
 _ROTATION = _in(_TRANSFORMS, "RandomRotation.__init__ functional.rotate")
 
 KEYWORDS = (
-    Keyword(
-        tuple(f"torch.optim.lr_scheduler.{s}.__init__" for s in _SCHEDULERS.split()), "verbose"
-    ),
+    Keyword(tuple(f"torch.optim.lr_scheduler.{s}.__init__" for s in _SCHEDULERS.split()), "verbose"),
     Keyword(("torch.nn.ParameterList.__init__",), "parameters", "values"),
     Keyword(_AFFINE + _ROTATION, "resample", "interpolation"),
     Keyword(_AFFINE, "fillcolor", "fill"),
     Keyword(("torchvision.utils.make_grid",), "range", "value_range"),
     Keyword(("torchvision.datasets.folder.make_dataset",), "dir", "directory"),
     Keyword(("torchvision.ops.FrozenBatchNorm2d.__init__",), "n", "num_features"),
-    Keyword(
-        _in("numpy", "nanpercentile nanquantile percentile quantile"), "interpolation", "method"
-    ),
+    Keyword(_in("numpy", "nanpercentile nanquantile percentile quantile"), "interpolation", "method"),
 )
 
 CHANGES = (

@@ -100,9 +100,7 @@ NAMES: dict[str, str] = {
     ),
     f"{_DDP}._register_comm_hook": "use register_comm_hook",
     "torch.optim.functional": "use torch.optim.adam.adam and its siblings",
-    **_each(
-        "torch.optim.lr_scheduler", "CyclicLR._format_param OneCycleLR._format_param", "copy it"
-    ),
+    **_each("torch.optim.lr_scheduler", "CyclicLR._format_param OneCycleLR._format_param", "copy it"),
     **_each(
         "torch.utils.cpp_extension",
         "include_paths(cuda=) library_paths(cuda=)",
@@ -232,9 +230,7 @@ ERRORS = (
         "`np.load` no longer unpickles by default",
         "Pass `allow_pickle=True`, if you trust the file",
     ),
-    Error(
-        "invalid mode: 'rU'", "Python 3.11 removed that mode", 'Write `"r"`', pattern="['\"]rU['\"]"
-    ),
+    Error("invalid mode: 'rU'", "Python 3.11 removed that mode", 'Write `"r"`', pattern="['\"]rU['\"]"),
     Error(
         "fatal error: THC/THC.h",
         "An extension is written against an API that torch removed",

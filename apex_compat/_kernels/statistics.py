@@ -10,7 +10,7 @@ from torch import Tensor
 from .lists import ListKernel, Rule
 from .runtime import Backend, Entry, Family, Kernel, Pointer, mark_written, pack, struct
 
-__all__ = ["keep_finite", "merge_ranks"]
+__all__ = ["keep_finite", "merge_ranks", "pooled"]
 
 FAMILY = Family("statistics")
 
@@ -43,6 +43,15 @@ def merge_ranks(
     return _merge(ranks, running, momentum, eps)
 
 
+def pooled(ranks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, biased variance and count of each channel, from what `merge_ranks` takes."""
+    means, variances, counts = ranks.unbind(1)
+    total = counts.sum(0)
+    shares = counts / total.clamp(min=1)
+    mean = (shares * means).sum(0)
+    return mean, (shares * (variances + (means - mean).square())).sum(0), total
+
+
 def _keep_finite(r: Any, value: Tensor, backup: Tensor) -> dict[str, Tensor]:
     kept = torch.where(value.isfinite(), value, backup)
     return {"value": kept, "backup": kept}
@@ -53,14 +62,11 @@ KEEP_FINITE = ListKernel(
 )
 
 
+@torch.no_grad()
 def _merge(
     ranks: Tensor, running: Sequence[Tensor], momentum: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    means, variances, counts = ranks.unbind(1)
-    total = counts.sum(0)
-    shares = counts / total.clamp(min=1)
-    mean = (shares * means).sum(0)
-    var = (shares * (variances + (means - mean).square())).sum(0)
+    mean, var, total = pooled(ranks)
     for old, new in zip(running, (mean, var * (total / (total - 1))), strict=False):
         old.copy_(torch.where(total > 1, old.to(new.dtype).lerp(new, momentum), old))
     return mean, (var + eps).rsqrt(), total[:1].int()

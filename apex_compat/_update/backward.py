@@ -38,7 +38,7 @@ class ScaledPass:
         scale = self._snapshot.value
         self.scaled_loss = loss * (scale.to(loss.device) if isinstance(scale, Tensor) else scale)
         for other in self._others:
-            other.materialize()  # this pass may add to the half gradients that it was to read
+            other.materialize()  # this pass may overwrite the half gradients that its step needs
             other.params.plain.scaled_pass_begins()
         claimed: set[int] | None = set() if len(steppers) > 1 else None
         try:
@@ -77,8 +77,8 @@ class ScaledPass:
             self._journal.static_pass(snapshot.loss_id, snapshot.scaler.value, self._total)
             return
         snapshot.scaler.overflow = overflow
-        # Ranks must keep one scale, so a pass that they do not share leaves it alone. So does every
-        # pass under FSDP, which may be holding earlier gradients at this scale, out of our sight.
+        # All ranks must keep the same scale, so a pass under no_sync() does not move it. Nor does
+        # a pass under FSDP, which may hold earlier gradients at this scale in its own buffers.
         if move_scale and not any(each.local or each.shards for each in replications):
             # Losses differ between ranks, so a shared scale does not look at them.
             shared = any(each.wrapped for each in replications)

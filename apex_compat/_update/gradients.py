@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from apex_compat._kernels import step as kernels
+from apex_compat._kernels.lists.memory import new_like
 from apex_compat._torch_private import foreach_zero
 from apex_compat._update.scale import Scale, is_same_scale
 
 _grad, _is_sparse = attrgetter("grad"), attrgetter("is_sparse")
-_last_on_cpu = WeakIdKeyDictionary()
 
 
 class ScaledGradients:
@@ -86,7 +85,7 @@ class ScaledGradients:
 
     @torch.no_grad()
     def delay(self) -> None:
-        """Leave everything in the model, scaled, where any way of zeroing it reaches it."""
+        """Add the earlier totals to the model's scaled gradients, so that zeroing clears both."""
         pairs = zip(self.unmastered, self._earlier, strict=False)
         if present := [(param, total) for param, total in pairs if total is not None]:
             params, earlier = (list(column) for column in zip(*present, strict=True))
@@ -121,8 +120,8 @@ class ScaledGradients:
         grads = list(map(_grad, self.unmastered))
         if self._earlier:
             _assign(self.unmastered, self._earlier)
-        # With masters, zero_grad keeps these tensors. So they must not be autograd's own, which
-        # for a graphed callable are buffers that its next backward pass overwrites.
+        # With masters, zero_grad keeps the fp32 gradients. Copy them, since those of a graphed
+        # callable are static buffers, which its next backward pass overwrites.
         in_place = not self.masters
         _accumulate(self.unmastered, grads, self._earlier, self.scale, overflow, in_place)
         self.forget_earlier()
@@ -135,13 +134,12 @@ def add_to_masters(
     weights: Sequence[Tensor], masters: Sequence[Tensor], scale: Scale, overflow: Tensor | None
 ) -> None:
     """Add the weights' gradients, unscaled, to their masters'. The former stay as they are."""
-    grads = list(map(_grad, weights))
-    totals = list(map(_grad, masters))
+    grads, totals = list(map(_grad, weights)), list(map(_grad, masters))
     _accumulate(masters, grads, totals if _any_present(totals) else [], scale, overflow, False)
 
 
 def all_dense(grads: Sequence[Tensor | None]) -> bool:
-    """Whether there are any, and each is an ordinary dense tensor."""
+    """Whether the list is not empty, and holds only ordinary dense tensors."""
     return set(map(type, grads)) == {Tensor} and not any(map(_is_sparse, grads))
 
 
@@ -166,7 +164,7 @@ def _accumulate(
     if not params:
         return
     if all_dense(grads) and (not totals or all_dense(totals)):  # nearly always
-        outs = totals or (grads if in_place else _new_gradients(params))
+        outs = totals or (grads if in_place else new_like(params))
         if not (totals or in_place):
             _assign(params, outs)
         kernels.unscale(grads, outs, scale, overflow, totals or None)
@@ -184,21 +182,6 @@ def _accumulate(
     if rows:
         new, outs, earlier = map(_local, zip(*rows, strict=True))
         kernels.unscale(new, outs, scale, overflow, earlier)
-
-
-def _new_gradients(params: Sequence[Tensor]) -> list[Tensor]:
-    """A GPU's allocator caches memory. The CPU's hands a large free stretch back to the system.
-
-    Faulting that in again takes longer than unscaling, so there each old one is freed only now.
-    """
-    if not params[0].is_cpu:
-        return list(map(torch.empty_like, params))
-    grads = _last_on_cpu.setdefault(params[0], [])
-    grads[:] = (grads + [None] * len(params))[: len(params)]
-    for row, param in enumerate(params):
-        grads[row] = None
-        grads[row] = torch.empty_like(param)
-    return grads.copy()
 
 
 @torch.no_grad()
@@ -236,7 +219,7 @@ def any_gradient(params: Iterable[Tensor]) -> bool:
 
 
 def all_zero(grads: Iterable[Tensor]) -> bool:
-    """This waits for the device."""
+    """Whether every element is zero. This waits for the device."""
     return not any((g.coalesce().values() if g.is_sparse else g).any() for g in grads)
 
 

@@ -1,6 +1,5 @@
 """What amp and a fused optimizer tell each other, so that a step needs no host read."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +55,6 @@ class GuardedOptimizer(torch.optim.Optimizer):
             self.amp_guard = None
 
 
-@functools.lru_cache(maxsize=64)
 def obeys_guard(cls: type) -> bool:
     """Whether the class that defines this optimizer's ``step`` promises it."""
     if not issubclass(cls, GuardedOptimizer):

@@ -55,17 +55,14 @@ class Journal:
         self.skipped = 0
         self.losses: dict[int, ScaleHistory] = {}
         self._on_skip, self._on_pass = on_skip, on_pass
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
         self._waiting: deque[tuple[Readback, Callable[[list[int]], None]]] = deque()
 
     def warn(self, message: str) -> None:
         """Say once why training cannot work as the script means it to."""
-        if message not in self._warned:
-            self._warned.add(message)
+        if message not in self.warned:
+            self.warned.add(message)
             warnings.warn(f"apex_compat: {message}", stacklevel=2)
-
-    def has_warned(self, message: str) -> bool:
-        return message in self._warned
 
     def host_step(self, scale: float, skipped: bool) -> None:
         """Note a step of an FP16_Optimizer, which has one loss and prints its own lines."""
@@ -111,7 +108,7 @@ class Journal:
         self.steps += 1
         if isinstance(flags, torch.Tensor):
             self._expect(flags, take)
-        elif flags and any(flags):  # they have been read, so all that came before has arrived
+        elif flags and any(flags):  # the host has read them, so flushing does not wait
             self.flush()
             take(flags)
 

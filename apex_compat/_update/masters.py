@@ -180,7 +180,7 @@ class Pairs:
 
     @contextlib.contextmanager
     def edits_adopted_if_used(self) -> Iterator[None]:
-        """`adopt_weight_edits` for code that may be no step. A master that it leaves goes back."""
+        """`adopt_weight_edits`, undone afterwards for each master that the block did not change."""
         before = self._agreement().fingerprints.clone()
         rows = (kernels.fingerprint(self.weights) != before).nonzero().flatten().tolist()
         unedited = [self.masters[row].detach().clone() for row in rows]
@@ -232,7 +232,7 @@ class Pairs:
 
     @torch.inference_mode(False)
     def _gather(self) -> _Agreement:
-        """Move our pairs into one agreement, from wherever other users of them have left them."""
+        """Move our pairs into one agreement. Other optimizers may have put them in their own."""
         pairs = [_pairs[id(weight)] for weight in self.weights]
         device = self.weights[0].device if pairs else torch.device("cpu")
         sources: dict[_Agreement | None, list[int]] = defaultdict(list)

@@ -29,7 +29,7 @@ class Parameters:
         pairs: the half weights that have a master, and those masters.
         unmastered: the parameters that the optimizer updates directly.
         model_weights: each half weight by the ``id`` of its master.
-        plain: tells which of their gradients no loss scale has touched.
+        plain: tells which half gradients came from a ``backward()`` outside ``scale_loss``.
     """
 
     def __init__(self) -> None:
@@ -78,7 +78,7 @@ class Parameters:
             self.plain.watch(map(masters.weight_behind, self.held()))
 
     def refresh(self, layouts: bool = True) -> None:
-        """Follow whatever was added and, with ``layouts``, unfrozen, moved or recast."""
+        """Rebuild if parameters were added or, with ``layouts``, unfrozen, moved or recast."""
         if self._ids != list(map(id, self.held())) or (layouts and not self._same_layouts()):
             self.rebuild()
 

@@ -33,7 +33,7 @@ class PlainGradients:
         self._plain: dict[int, Tensor] = {}
         #: The masters that were given a plain gradient, with that gradient's version.
         self._given: dict[int, tuple[Tensor, int]] = {}
-        weakref.finalize(self, _remove, self._hooks)
+        self.stop = weakref.finalize(self, _remove, self._hooks)
 
     def watch(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
@@ -43,9 +43,6 @@ class PlainGradients:
                 note = functools.partial(self._written.__setitem__, id(weight))  # no Python frame
                 hook = weight.register_post_accumulate_grad_hook(note)
                 self._hooks[id(weight)] = weakref.ref(weight), hook
-
-    def stop(self) -> None:
-        _remove(self._hooks)
 
     def scaled_pass_begins(self) -> None:
         self._plain |= self._written
@@ -107,4 +104,3 @@ def _spend(weights: Iterable[Tensor]) -> None:
 def _remove(hooks: dict[int, tuple[Any, RemovableHandle]]) -> None:
     for _, hook in hooks.values():
         hook.remove()
-    hooks.clear()

@@ -55,7 +55,7 @@ class Stepper:
         """Make room for scaled gradients, or go on adding to those that the model holds.
 
         Args:
-            claimed: when optimizers share a pass, the ids of the parameters already seen to.
+            claimed: when optimizers share a pass, the parameters that another has taken, by id.
         """
         params = self.params
         params.refresh()
@@ -102,7 +102,7 @@ class Stepper:
         states = [state for each in block if isinstance(state := each._state, Scaled)]
         halves = [each._unscale(state, overflow) for each, state in zip(block, states, strict=True)]
         check = None
-        if overflow is not None:  # no optimizer may copy the flag before the last has set it
+        if overflow is not None:  # only now has every optimizer of the block set the flag
             replicas.share_overflow(overflow, [g for s in states for g in s.replication.shards])
             check = Check.of(states[0].snapshot, overflow)
         uncounted: list[Check] = []
@@ -141,7 +141,7 @@ class Stepper:
                 gradients.clear(params.pairs.masters)
         elif isinstance(state, Ready):
             self.materialize()
-            # model.zero_grad() leaves the masters their gradients, as in apex, unless one is bad.
+            # model.zero_grad() leaves master gradients, as in apex. Drop them if they overflowed.
             zeroed = state.had_gradients and not params.has_gradients()
             if zeroed and (not params.pairs.masters or self.will_skip()):
                 self.zero_grad()
@@ -156,7 +156,7 @@ class Stepper:
 
     def _unscale(self, state: Scaled, overflow: Tensor | None) -> ScaledGradients | None:
         scaled = state.gradients
-        if isinstance(state, Open):  # it may be a step inside the block that ends it
+        if isinstance(state, Open):  # step() was called inside the scale_loss block
             self.params.plain.scaled_pass_ends(mine=True)
         if reads_half_gradients(self.params.layers) and scaled.only_check(overflow):
             return scaled
@@ -169,21 +169,22 @@ class Stepper:
 
     def _warn_of_plain_backward(self) -> None:
         grads = gradients.grads_of(self.params.plain.pop_reached())
-        if grads and not self._journal.has_warned(_DROPPED) and not gradients.all_zero(grads):
+        if grads and _DROPPED not in self._journal.warned and not gradients.all_zero(grads):
             self._journal.warn(_DROPPED)
 
     # Between the passes and the step
 
     def hand_out_masters(self) -> None:
         """For a script that is about to read or edit the masters and their gradients."""
-        self.params.refresh(layouts=not isinstance(self._state, Ready))  # its pass has looked
+        # In Ready, the pass has just checked the layouts, and the step checks them again.
+        self.params.refresh(layouts=not isinstance(self._state, Ready))
         self.params.pairs.hand_out()
         self.materialize()
         if isinstance(self._state, Idle):
             self.params.plain.give_to_masters(self.params.pairs.weights)
 
     def will_skip(self) -> bool:
-        """This waits for the device."""
+        """Whether an overflow flag is set. This waits for the device."""
         return not isinstance(self._state, Idle) and any(self._state.passes.read())
 
     def set_skip(self, skip: bool) -> None:

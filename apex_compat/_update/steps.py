@@ -13,7 +13,7 @@ from apex_compat._update.parameters import Parameters
 from apex_compat._update.states import Idle, Passes, Ready
 from apex_compat._update.stepper import Stepper
 
-#: Enough halvings to take any scale that works for some gradient down to one that works for this.
+#: How often an overflowing closure is evaluated again, each time at half the loss scale.
 MAX_CLOSURE_RETRIES = 32
 
 
@@ -21,7 +21,7 @@ def step(stepper: Stepper, run: Callable[[], Any], plain: Any = None) -> Any:
     """Step an optimizer that knows nothing of amp. Unless it can skip by itself, the host waits.
 
     Args:
-        plain: the optimizer, if ``run`` is its class's ``step`` with no hooks and no arguments.
+        plain: the optimizer, if ``run`` is its class's ``step``, with no hooks or arguments.
     """
     passes, params = stepper.prepare_step().passes, stepper.params
     stepper.materialize()
@@ -111,7 +111,7 @@ def custom_method(stepper: Stepper, run: Callable[[], Any]) -> Any:
         return run()
     stepper.hand_out_masters()
     if isinstance(stepper.state, Ready) and stepper.will_skip():
-        gradients.zero(params.held())  # it cannot be skipped safely, so it gets zero gradients
+        gradients.zero(params.held())  # a custom method cannot be skipped: give it zero gradients
     may_step = gradients.any_gradient(params.pairs.masters)
     try:
         with params.pairs.edits_adopted_if_used() if may_step else contextlib.nullcontext():
@@ -140,12 +140,15 @@ def _update(params: Parameters, run: Callable[[], Any]) -> Any:
             return run()
         finally:
             params.pairs.write_weights()
+
+    def adopt(*_: Any) -> None:
+        pairs.adopt_weight_edits()
+
     # A step hook may edit the weights, so they must be up to date on both sides of the update.
     with contextlib.ExitStack() as hooks:
         hooks.callback(lambda: params.pairs.show_master_edits())
         for layer in hooked:
-            before = layer.register_step_pre_hook(lambda *_: pairs.adopt_weight_edits() or None)
-            hooks.enter_context(before)
+            hooks.enter_context(layer.register_step_pre_hook(adopt))
             after = layer.register_step_post_hook(lambda *_: pairs.write_weights())
             _torch_private.run_first(hooks.enter_context(after))
         return run()

@@ -136,7 +136,7 @@ def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
     stash = getattr(optimizer, "_amp_stash", None)
     if stash is not None and stash.stepper.params.use_masters:
         stash.stepper.hand_out_masters()
-        # Clipping now would find no master gradient to change, so only its name can reveal it.
+        # The masters have no gradients yet, so only the caller's name can reveal early clipping.
         if (
             isinstance(stash.stepper.state, Scaled)
             and "clip_grad" in sys._getframe(1).f_code.co_name
@@ -151,6 +151,6 @@ _amp_state = AmpState()
 
 @atexit.register
 def _report_last_steps(importer: int = os.getpid()) -> None:
-    """A fused optimizer's last overflows may still be on their way. A fork cannot ask for them."""
+    """Print a fused optimizer's last overflows, but not in a forked child, which lacks CUDA."""
     if os.getpid() == importer:
         _amp_state.journal.flush()

@@ -34,8 +34,10 @@ class Methods:
     def for_layer(self, layer: Any) -> dict[str, Method]:
         """What to put in its ``__dict__``."""
         ours: dict[str, Method] = dict.fromkeys(_custom_methods(layer), self._custom)
+        # Whether nothing but a scheduler has wrapped its step.
+        own = "step" not in vars(layer) or hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
         ours |= {
-            "step": functools.partial(self._step, layer, _step_is_its_own(layer)),
+            "step": functools.partial(self._step, layer, own, own and obeys_guard(type(layer))),
             "zero_grad": self._zero_grad,
             "state_dict": self._state_dict,
             "load_state_dict": self._load_state_dict,
@@ -47,8 +49,8 @@ class Methods:
     def _bound(self, layer: Any, name: str, ours: Method) -> Method:
         """A real bound method with the original's attributes: LR schedulers rely on both."""
         run = getattr(layer, name)
-        ours = torch.compiler.disable(ours)  # it works on addresses, which a graph does not have
-        nests = name == "zero_grad"  # which a closure calls during a step
+        ours = torch.compiler.disable(ours)  # our kernels need addresses, which tracing lacks
+        nests = name == "zero_grad"  # a closure calls zero_grad inside step
 
         @functools.wraps(getattr(run, "__func__", run))
         def method(_: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +67,9 @@ class Methods:
         finally:
             self._running = False
 
-    def _step(self, layer: Any, own: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
+    def _step(
+        self, layer: Any, own: bool, fused: bool, run: Method, *args: Any, **kwargs: Any
+    ) -> Any:
         setattr(layer, _torch_private.STEP_WAS_CALLED, True)
         check_statistics()
         stepper, original = self._stepper, functools.partial(self._unpatched, run)
@@ -74,15 +78,14 @@ class Methods:
             return steps.step_with_closure(
                 stepper, lambda c: original(c, *args[1:], **kwargs), args[0]
             )
-        if kwargs.get("closure") is not None:
-            closure = kwargs.pop("closure")
+        if (closure := kwargs.get("closure")) is not None:
             return steps.step_with_closure(
-                stepper, lambda c: original(*args, closure=c, **kwargs), closure
+                stepper, lambda c: original(*args, **kwargs | {"closure": c}), closure
             )
         scope = state.here().paused().but(watcher=None)
         # Hooks must not run in a step that is skipped, and arguments may bring gradients.
         plain = own and not (args or kwargs or _torch_private.has_step_hooks(layer))
-        if plain and obeys_guard(type(layer)):
+        if plain and fused:
             return scope.run(steps.fused_step, stepper, layer, run)
         update = functools.partial(original, *args, **kwargs)
         return scope.run(steps.step, stepper, update, layer if plain else None)
@@ -132,11 +135,6 @@ class Methods:
             "_prepare_amp_backward": prepare_backward,
             "_post_amp_backward": post_backward,
         }
-
-
-def _step_is_its_own(layer: Any) -> bool:
-    """Whether nothing but a scheduler has wrapped its ``step``."""
-    return "step" not in vars(layer) or hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
 
 
 def _custom_methods(layer: Any) -> list[str]:

@@ -24,7 +24,7 @@ def scaled_pass(
 ) -> Iterator[torch.Tensor]:
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"loss is a {type(loss).__name__}. Pass the tensor, without .item().")
-    blocks.leave_script()  # it reads thousands of attributes, and a watcher would see each
+    blocks.leave_script()  # repair's watcher would slow down every attribute that we read
     steppers = list(dict.fromkeys(map(_optimizers.stepper_of, as_list(optimizers))))
     advice, journal = _amp_state.advice, _amp_state.journal
     advice.before_pass(loss_id, loss, steppers, _amp_state.loss_scale)

@@ -78,13 +78,7 @@ def initialize(
     # Everything is checked before anything is changed.
     _torch_support.require_amp()
     level = _levels.level_named(opt_level)
-    given = (
-        cast_model_type,
-        patch_torch_functions,
-        keep_batchnorm_fp32,
-        master_weights,
-        loss_scale,
-    )
+    given = cast_model_type, patch_torch_functions, keep_batchnorm_fp32, master_weights, loss_scale
     properties, objections = _levels.with_overrides(
         level, dict(zip(_levels.OPTIONS, given, strict=True))
     )

@@ -122,13 +122,7 @@ class LossScaler(LossScale):
         return self.overflow if self.dynamic else None
 
     def __getstate__(self) -> dict[str, Any]:
-        names = (
-            "_loss_scale",
-            "_unskipped",
-            "_scale_seq_len",
-            "_min_loss_scale",
-            "_max_loss_scale",
-        )
+        names = "_loss_scale _unskipped _scale_seq_len _min_loss_scale _max_loss_scale".split()
         fields = {name: getattr(self, name) for name in (*names, "_has_overflow", "dynamic")}
         return {**fields, "_scale_factor": self.factor}
 

@@ -34,7 +34,7 @@ def multi_tensor_l2norm(
     return multi_tensor_unscale_l2norm(chunk_size, flag, tensor_lists, 1.0, per_tensor)
 
 
-#: apex's stopped early once the flag was set, and left its results undefined.
+#: apex's kernel stopped early once the flag was set, and left its results undefined.
 multi_tensor_l2norm_mp = multi_tensor_l2norm
 
 

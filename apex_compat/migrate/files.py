@@ -74,9 +74,7 @@ def migrate_file(path: Path, verify: bool = False, rules: Sequence[Rule] = RULES
     return Outcome(path, before, after, findings)
 
 
-def migrate_bytes(
-    data: bytes, path: Path, verify: bool = True, rules: Sequence[Rule] = RULES
-) -> tuple[bytes, tuple[Note, ...]]:
+def migrate_bytes(data: bytes, path: Path, verify: bool = True, rules: Sequence[Rule] = RULES) -> tuple[bytes, tuple[Note, ...]]:
     """The new content of the file ``path`` that holds ``data``, and what is left to do by hand.
 
     With ``verify``, Python that was edited is parsed again. Raises `Unreadable`.

@@ -5,16 +5,7 @@ from collections.abc import Callable, Iterator
 
 from apex_compat.migrate.source import Source
 
-__all__ = [
-    "about_values",
-    "base_class",
-    "bindings",
-    "dotted_name",
-    "imported_as",
-    "is_bound",
-    "uses",
-    "values_of",
-]
+__all__ = ["about_values", "base_class", "bindings", "dotted_name", "imported_as", "is_bound", "uses", "values_of"]
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.Module)
 

@@ -32,7 +32,7 @@ class ScaledWrapper:
     ) -> None:
         _check_arguments(init_optimizer, static_loss_scale, dynamic_loss_scale, dynamic_loss_args)
         if isinstance(init_optimizer, FusedAdam):
-            init_optimizer._use_rule_of_2019()
+            init_optimizer._use_legacy_rule()
         self.optimizer = init_optimizer
         self.verbose = verbose
         self.dynamic_loss_scale = dynamic_loss_scale

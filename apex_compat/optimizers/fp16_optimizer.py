@@ -42,7 +42,7 @@ class FP16_Optimizer(ScaledWrapper):
     def _update(self, **arguments: Any) -> None:
         self.optimizer.step(output_params=[[flat] for flat in self.fp16_groups_flat], **arguments)
         for params, flat in zip(self.fp16_groups, self.fp16_groups_flat, strict=True):
-            # Those of another dtype are no views, nor are those that an LSTM or a DDP has moved.
+            # A weight of another dtype, or one that an LSTM or DDP has moved, is no longer a view.
             start = flat.untyped_storage().data_ptr()
             apart = [row for row, p in enumerate(params) if p.untyped_storage().data_ptr() != start]
             if apart:

@@ -19,7 +19,7 @@ __all__ = ["FusedAdam"]
 _Init = TypeVar("_Init", bound=Callable[..., None])
 
 
-def _accepting_the_order_of_2018(init: _Init) -> _Init:
+def _accepting_betas_third(init: _Init) -> _Init:
     """The first FusedAdam took ``betas`` third, where a bool has stood ever since."""
     names = ("params", "lr", "betas", "eps", "weight_decay", "amsgrad", "eps_inside_sqrt")
 
@@ -55,7 +55,7 @@ class FusedAdam(CapturableOptimizer):
     #: The ``scale`` and ``grad_norms`` of the step under way.
     _scaling: tuple[Any, Any] = (None, None)
 
-    @_accepting_the_order_of_2018
+    @_accepting_betas_third
     def __init__(
         self,
         params: Any,
@@ -94,7 +94,7 @@ class FusedAdam(CapturableOptimizer):
         }
         super().__init__(params, defaults)
         if max_grad_norm is not None or eps_inside_sqrt is not None:
-            self._use_rule_of_2019(max_grad_norm or 0.0)
+            self._use_legacy_rule(max_grad_norm or 0.0)
 
     @property
     def param_groups_master(self) -> list[dict[str, list[Tensor | None]]]:
@@ -130,7 +130,7 @@ class FusedAdam(CapturableOptimizer):
             grad_scaler: passed by torch's GradScaler.
         """
         if any(given is not None for given in (grads, output_params, scale, grad_norms)):
-            self._use_rule_of_2019()
+            self._use_legacy_rule()
         return self._scaled_step(closure, grads, output_params, scale, grad_norms, grad_scaler)
 
     def _scaled_step(
@@ -146,7 +146,7 @@ class FusedAdam(CapturableOptimizer):
         finally:
             del self._scaling
 
-    def _use_rule_of_2019(self, max_grad_norm: float = 0.0) -> None:
+    def _use_legacy_rule(self, max_grad_norm: float = 0.0) -> None:
         if self._count == "parameter":
             return
         if self.capturable:

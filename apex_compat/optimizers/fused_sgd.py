@@ -90,7 +90,7 @@ class FusedSGD(FusedOptimizer):
             lr=group["lr"],
             momentum=group["momentum"],
             gain=1.0 - group["dampening"],
-            # Without dampening, zeros give the same result, and are right in a replayed graph too.
+            # Without dampening a zeroed buffer needs no special case, so a graph can replay it.
             first_use=first_use and group["dampening"] != 0,
             nesterov=group["nesterov"],
             **updates.weight_decay(group["weight_decay"], self.wd_after_momentum),

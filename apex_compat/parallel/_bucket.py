@@ -42,7 +42,7 @@ class Bucket:
     @torch.no_grad()
     def start(self, formula: Formula, group: dist.ProcessGroup | None) -> None:
         """Send the gradients as they are now. One that is None counts as zero."""
-        self._wait()  # A backward pass that failed leaves its message under way.
+        self._wait()  # A failed backward pass may have left an all-reduce running.
         self._allocate(formula)
         views, grads = [], []
         for param, view in zip(self.params, self._views, strict=True):
@@ -104,7 +104,7 @@ class Bucket:
             self._views = unflatten(self._flat, self.params)
 
     def _wait(self) -> None:
-        """With NCCL this orders the current stream after the message. The host goes on."""
+        """With NCCL, only the current stream waits for the all-reduce, and not the host."""
         if self._work is not None:
             work, self._work = self._work, None
             work.wait()

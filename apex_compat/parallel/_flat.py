@@ -84,7 +84,7 @@ def broadcast_parameters(module: nn.Module) -> None:
                     f"The NCCL backend needs every parameter on a GPU, but {name} is on "
                     f"{param.device}. Move the model to its GPU before wrapping it."
                 )
-    # Messages of unequal length hang NCCL and abort gloo, neither with a useful word.
+    # Tensors of unequal length would hang NCCL and abort gloo, with no useful error.
     size = sum(param.numel() * param.element_size() for param in params)
     [[most, negated_least]] = combine([[size, -size]], dist.ReduceOp.MAX, params[0].device).tolist()
     if most != -negated_least:

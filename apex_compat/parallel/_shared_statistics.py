@@ -4,7 +4,6 @@ On CUDA each pass over the batch is one of torch's fused kernels. Other devices 
 ordinary ops. No value is read on the host.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from apex_compat._kernels.statistics import merge_ranks
+from apex_compat._kernels.statistics import pooled
 
-__all__ = ["Normalize", "gather_statistics"]
+__all__ = ["Normalize", "gather_ranks", "gather_statistics"]
 
 Group = dist.ProcessGroup | None
 #: Recent releases of torch have renamed this collective, and warn of its old name.
@@ -23,11 +22,14 @@ GATHER_INTO_TENSOR = (
 )
 
 
+def gather_statistics(input: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
+    """Each channel's mean, biased variance and count, over every rank's ``input``."""
+    return pooled(gather_ranks(input, group))
+
+
 @torch.no_grad()
-def gather_statistics(
-    input: Tensor, group: Group, running: Sequence[Tensor], momentum: float, eps: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`merge_ranks` of every rank's ``input``, in at least fp32, with one all_gather."""
+def gather_ranks(input: Tensor, group: Group) -> Tensor:
+    """Each rank's means, biased variances and count, as [ranks, 3, channels] in at least fp32."""
     channels = input.size(1)
     dtype = torch.promote_types(input.dtype, torch.float32)
     counts = input.new_full((channels,), input.numel() // channels, dtype=dtype)
@@ -42,7 +44,7 @@ def gather_statistics(
         getattr(dist, GATHER_INTO_TENSOR)(gathered.flatten(0, 1), local, group=group)
     else:
         dist.all_gather(list(gathered), local, group=group)
-    return merge_ranks(gathered, running, momentum, eps)
+    return gathered
 
 
 class Normalize(torch.autograd.Function):

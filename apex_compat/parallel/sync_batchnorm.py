@@ -8,9 +8,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from apex_compat._kernels.statistics import merge_ranks
 from apex_compat._torch_private import BatchNorm
 from apex_compat.parallel._flat import require_process_group
-from apex_compat.parallel._shared_statistics import Normalize, gather_statistics
+from apex_compat.parallel._shared_statistics import Normalize, gather_ranks
 
 __all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
 
@@ -80,7 +81,8 @@ class SyncBatchNorm(BatchNorm):
         momentum = self._momentum() if tracking else 0.0
         if from_batch and dist.is_initialized() and dist.get_world_size(self.process_group) > 1:
             tracked: Any = (self.running_mean, self.running_var) if tracking else ()
-            statistics = gather_statistics(batch, self.process_group, tracked, momentum, self.eps)
+            ranks = gather_ranks(batch, self.process_group)
+            statistics = merge_ranks(ranks, tracked, momentum, self.eps)
             dtype = statistics[0].dtype
             affine = (p if p is None else p.to(dtype) for p in (self.weight, self.bias))
             output = Normalize.apply(batch, *affine, *statistics, self.process_group)

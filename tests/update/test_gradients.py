@@ -302,3 +302,14 @@ def test_a_scheduler_does_not_make_a_fused_step_read_the_flag(scheduler_first, m
         monkeypatch.setattr(Readback, "ready", lambda self: False)
         monkeypatch.setattr(Readback, "values", lambda self: pytest.fail("the host waited"))
     assert model.weight.item() == -1.5
+
+
+def test_a_master_gradient_that_the_script_keeps_outlives_later_steps(device):
+    model, optimizer = start(one_weight(device=device))
+    kept = []
+    for gradient in (1.0, 2.0, 3.0):
+        optimizer.zero_grad()
+        backward(loss_for(model, gradient), optimizer)
+        kept.append(master(optimizer).grad.view(-1))
+        optimizer.step()
+    assert torch.cat(kept).tolist() == [1, 2, 3]

@@ -1,6 +1,29 @@
-"""How a tensor's elements lie in memory."""
+"""How a tensor's elements lie in memory, and memory for a kernel's results."""
+
+from collections.abc import Sequence
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+#: The latest results of `new_like` on the CPU, by the first tensor that it was given.
+_latest = WeakIdKeyDictionary()
+
+
+def new_like(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """``empty_like`` of each tensor, for a list whose results are dropped and made in every step.
+
+    malloc returns a large free stretch to the system, and faulting it in again takes several times
+    as long as filling it. So on the CPU each result is held until its successor is allocated. No
+    tensor is reused, and one that the script has kept stays as it is.
+    """
+    if not tensors[0].is_cpu:
+        return list(map(torch.empty_like, tensors))
+    earlier, results = _latest.pop(tensors[0], []), []
+    for tensor in tensors:
+        del earlier[-1:]
+        results.append(torch.empty_like(tensor))
+    _latest[tensors[0]] = results[::-1]
+    return results
 
 
 def _by_stride(tensor: torch.Tensor) -> torch.Tensor:

@@ -29,6 +29,4 @@ def stack_generator(stack: Function, arrays: Any = None, *args: Any, **kwargs: A
 
 
 def from_bytes(_: Function, string: Any, dtype: Any = float, count: int = -1, sep: str = "") -> Any:
-    return np.frombuffer(
-        string.encode() if isinstance(string, str) else string, dtype, count
-    ).copy()
+    return np.frombuffer(string.encode() if isinstance(string, str) else string, dtype, count).copy()

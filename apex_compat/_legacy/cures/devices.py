@@ -45,9 +45,7 @@ def write_at_gpu_indices(write: Function, tensor: Tensor, index: Any, value: Any
     return write(tensor, tuple(map(_on_cpu, indices)), value)
 
 
-def pack_with_gpu_lengths(
-    pack: Function, input: Any, lengths: Any, *args: Any, **kwargs: Any
-) -> Any:
+def pack_with_gpu_lengths(pack: Function, input: Any, lengths: Any, *args: Any, **kwargs: Any) -> Any:
     return pack(input, lengths.cpu(), *args, **kwargs) if _is_on_gpu(lengths) else INCURABLE
 
 

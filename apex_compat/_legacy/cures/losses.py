@@ -31,9 +31,7 @@ def integer_target(loss: Function, input: Tensor, target: Tensor, *args: Any, **
     return loss(input, target.to(input.dtype), *args, **kwargs)
 
 
-def squeezed_target(
-    loss: Function, input: Tensor, target: Tensor, *args: Any, **kwargs: Any
-) -> Any:
+def squeezed_target(loss: Function, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     if input.shape == target.shape or input.squeeze().shape != target.squeeze().shape:
         return INCURABLE
     weight, *rest = args or [kwargs.pop("weight", None)]

@@ -61,10 +61,7 @@ def copy_tree(src: str, dst: str) -> list[str]:
     """Returns the files that it wrote."""
     written: list[str] = []
     shutil.copytree(
-        src,
-        dst,
-        dirs_exist_ok=True,
-        copy_function=lambda *ends: written.append(shutil.copy2(*ends)),
+        src, dst, dirs_exist_ok=True, copy_function=lambda *ends: written.append(shutil.copy2(*ends))
     )
     return written
 
