@@ -56,6 +56,15 @@ def test_each_access_of_a_warp_fills_whole_sectors(kernel):
     assert backend.controls.sector_bytes == backend.controls.vector_bytes == moved
 
 
+def test_the_emulator_sees_a_sector_that_is_half_used():
+    shifted = torch.ones(132)[4:]  # one warp's access, 16 bytes past the start of a sector
+    with emulated():
+        step.fingerprint([shifted])
+    with emulated(count_sectors=True) as backend:
+        step.fingerprint([shifted])
+    assert (backend.controls.vector_bytes, backend.controls.sector_bytes) == (512, 544)
+
+
 @pytest.mark.parametrize("capability", checks.ARCHITECTURES)
 @pytest.mark.slow
 def test_each_optimizer_fits_in_64_registers(capability):

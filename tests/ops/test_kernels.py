@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from apex_compat._kernels.deform import convolution
 from apex_compat._kernels.depthwise import correlation, launch
+from tests.emulator.backend import emulated
 
 from .reference import (
     DTYPES,
@@ -140,6 +141,20 @@ def test_shapes_that_take_several_passes(native_device, case, layout):
     tensors = [layout(t.to(native_device, torch.half)).requires_grad_() for t in case.tensors()]
     with deterministic():
         assert_matches(case, tensors)
+
+
+@pytest.mark.parametrize(("channels", "offset", "width"), [(8, 0, 4), (8, 1, 1), (6, 0, 1)])
+def test_depthwise_takes_channels_in_fours_where_they_are_aligned(channels, offset, width):
+    case = Depthwise(channels=channels, multiplier=1)
+    x, *filters = (tensor.half() for tensor in case.tensors())
+    last = x.movedim(1, -1)
+    x = x.new_empty(x.numel() + offset)[offset:].view(last.shape).copy_(last).movedim(-1, 1)
+    with emulated() as backend:
+        case.ours(x, *filters)  # its first-use check takes every width
+        with mock.patch.object(backend, "launch", wraps=backend.launch) as launches:
+            case.ours(x, *filters)
+        assert [call.args[2] for call in launches.call_args_list] == [(torch.half, width)]
+        assert_matches(case, [tensor.requires_grad_() for tensor in (x, *filters)])
 
 
 @pytest.mark.parametrize("in_order", [False, True])
