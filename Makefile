@@ -2,7 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+<<<<<<< HEAD
 BENCHMARKS := step growth recomputation optimizers kernels ops layer_norm ddp
+=======
+BENCHMARKS := step recomputation optimizers kernels ops extensions layer_norm ddp
+>>>>>>> main
 
 .PHONY: demo test quick lint bench gpu versions
 

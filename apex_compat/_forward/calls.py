@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from apex_compat import _torch_private
 from apex_compat._forward import boundary, copies, layers, traced
 from apex_compat._forward.casts import Call, Casts, casts_of
-from apex_compat._forward.layers import NORMS, Layer
+from apex_compat._forward.layers import Layer
 from apex_compat._forward.process import process
 from apex_compat._forward.statistics import StatisticsGuard
 from apex_compat._scope import blocks, refusals, repair, scope_key, state
@@ -61,7 +61,7 @@ def forward(
         if needs_layer:
             return _layer(Call(casts, module, function), args, kwargs)
         if len(args) == 1 and not kwargs:  # the interpreter runs a plain call far faster
-            if type(module) in NORMS and layers.needs_no_norm_rule(module, args[0]):
+            if type(module) in process.ruled_norms and layers.needs_no_norm_rule(module, args[0]):
                 return _without_rules(function, module, args[0])
             return function(module, args[0])
         return function(module, *args, **kwargs)

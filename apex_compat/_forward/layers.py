@@ -16,8 +16,6 @@ from apex_compat._scope.nested import Mapper
 
 #: From this use on within one forward pass, a layer's uses share one half copy of its weights.
 SHARE_FROM_USE = 4
-#: The op table has a rule for their op, and reaching it takes longer than the layer itself.
-NORMS = (nn.LayerNorm, nn.GroupNorm)
 #: Query, key and value at most. What follows them is a mask, which may be fp32 on purpose.
 _OPERANDS = 3
 _PASSIVE = frozenset(f"torch.nn.modules.{name}" for name in ("activation", "dropout", "flatten"))
@@ -76,7 +74,7 @@ def matched_operands(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...
 
 
 def needs_no_norm_rule(module: nn.Module, x: object) -> bool:
-    """Whether `op_rules.norm` would only pass on this call of one of torch's `NORMS`."""
+    """Whether `op_rules.norm` would only pass on this call of a LayerNorm or GroupNorm."""
     if type(x) is not torch.Tensor:
         return False
     params, dtype = _torch_private.own_parameters(module), x.dtype
