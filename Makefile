@@ -2,11 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-<<<<<<< HEAD
-BENCHMARKS := step growth recomputation optimizers kernels ops layer_norm ddp
-=======
-BENCHMARKS := step recomputation optimizers kernels ops extensions layer_norm ddp
->>>>>>> main
+BENCHMARKS := step growth recomputation optimizers kernels ops extensions layer_norm ddp
 
 .PHONY: demo test quick lint bench gpu versions
 
