@@ -13,7 +13,7 @@ import torch
 from apex_compat._kernels import backend_name, step, updates, vectors
 from apex_compat._kernels.lists import ListKernel
 
-from .timing import argument_parser, describe, interleave
+from .timing import argument_parser, describe, interleave, one_thread_clock
 
 H, F = torch.float16, torch.float32
 TENSORS = 160
@@ -35,6 +35,7 @@ CASES = {
     vectors.SUM_SQUARES: [F],
     vectors.MAX_NORM: [F],
     vectors.AXPBY: [H, F, 1],
+    vectors.TRUST_RATIO: [F, F],
 }
 
 
@@ -51,6 +52,8 @@ def runner(
     args = kernel.rule.example(tensors, device)
     if kernel is step.ADOPT_EDITS:
         args["now"] = ~args["before"]
+    if kernel is vectors.TRUST_RATIO:  # a norm of zero would have its row passed over
+        args["norms"] = args["norms"] + 1
     accessed = (columns[slot] or [] for slot in kernel.rule.reads + kernel.rule.writes)
     moved = sum(tensor.nbytes for column in accessed for tensor in column)
     return functools.partial(kernel.apply, *columns, **args), moved
@@ -61,6 +64,7 @@ def main() -> None:
     parser.add_argument("--elements", type=int, default=25_000_000, help="in all tensors of a list")
     options = parser.parse_args()
     device, size = options.device, options.elements // TENSORS
+    clock = one_thread_clock(device)
     print(f"{describe(device)}; {backend_name(device)}")
     print(f"{TENSORS} tensors of {size:,} elements. Growth is the time over that of a tenth of")
     print("the size, and the time of 1,600 tensors of 64 elements over that of 160.\n")
@@ -77,7 +81,7 @@ def main() -> None:
             "many": runner(kernel, 10 * TENSORS, 64, device)[0],
             "few": runner(kernel, TENSORS, 64, device)[0],
         }
-        times = interleave(contenders, device, rounds=11, warmup=1)
+        times = interleave(contenders, device, rounds=11, warmup=1, clock=clock)
         rate, peak = moved / times.seconds("full"), 3 * a.nbytes / times.seconds("add_")
         print(
             f"{kernel.name:<16}{moved / 1e6:6.0f}{times.seconds('full') * 1e3:8.2f}"

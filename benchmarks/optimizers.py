@@ -7,7 +7,7 @@ import torch
 
 from apex_compat import optimizers
 
-from .timing import argument_parser, describe, interleave
+from .timing import argument_parser, describe, interleave, one_thread_clock
 
 MODELS = {
     "25M parameters in 160 tensors": [(559, 559), (559,)] * 80,
@@ -75,6 +75,7 @@ def stepper(build: Callable, shapes: list[tuple[int, ...]], device: torch.device
 
 def main() -> None:
     device = argument_parser(__doc__).parse_args().device
+    clock = one_thread_clock(device)
     print(describe(device))
     for title, shapes in MODELS.items():
         print(f"\n{title}")
@@ -85,7 +86,7 @@ def main() -> None:
                 print(f"{name:<30}has no peer here: {error}")
                 continue
             contenders[name] = stepper(ours, shapes, device)
-            print(interleave(contenders, device, rounds=41).compare(name, peer))
+            print(interleave(contenders, device, rounds=21, clock=clock).compare(name, peer))
 
 
 if __name__ == "__main__":
