@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-_TAKE_FOUND_INF = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
+TAKE_FOUND_INF = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,11 @@ def obeys_guard(cls: type) -> bool:
 
 
 def takes_found_inf(optimizer: Any) -> bool:
-    """Whether this is a ``fused=True`` optimizer of torch's, which skips if ``found_inf`` is 1.
+    """Whether one of `TAKE_FOUND_INF` has ``fused=True``, and so skips if ``found_inf`` is 1.
 
     Not in a step that would create state: a skipped SGD would leave its momentum uninitialised.
     """
-    if type(optimizer) not in _TAKE_FOUND_INF or hasattr(optimizer, "found_inf"):
-        return False
-    if not all(group.get("fused") for group in optimizer.param_groups):
+    if not all(g.get("fused") for g in optimizer.param_groups) or hasattr(optimizer, "found_inf"):
         return False
     known = set(map(id, compress(optimizer.state, optimizer.state.values())))
     stateful = (group["params"] for group in optimizer.param_groups if group.get("momentum") != 0)

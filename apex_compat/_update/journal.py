@@ -75,6 +75,7 @@ class Journal:
     def scale_set(self, loss_id: int, scale: float) -> None:
         self.flush()
         self._history(loss_id).note_scale(scale)
+        self._history(loss_id).overflows = 0  # the earlier ones were at another scale
 
     def dynamic_pass(
         self, loss_id: int, state: torch.Tensor, loss: torch.Tensor | None = None

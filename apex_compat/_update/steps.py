@@ -21,12 +21,12 @@ def step(stepper: Stepper, run: Callable[[], Any], plain: Any = None) -> Any:
     """Step an optimizer that knows nothing of amp. Unless it can skip by itself, the host waits.
 
     Args:
-        plain: the optimizer, if ``run`` is its class's ``step``, with no hooks or arguments.
+        plain: the optimizer, if ``run`` is torch's own ``step``, with no hooks or arguments.
     """
     passes, params = stepper.prepare_step().passes, stepper.params
     stepper.materialize()
     flags: Any = passes.stacked()
-    if flags is not None and flags.is_cuda and takes_found_inf(plain):
+    if flags is not None and flags.is_cuda and plain is not None and takes_found_inf(plain):
         params.pairs.adopt_weight_edits()
         plain.found_inf = flags.amax().float()
         try:

@@ -49,11 +49,11 @@ class Advice:
             if history.overflows == _HOPELESS_OVERFLOWS:
                 self._explain(
                     f"the gradients of loss {loss_id} have been NaN or infinite in "
-                    f"{history.overflows} passes in a row, although the loss is finite. Lowering "
-                    "the loss scale does not help, so every step is skipped. Look for a log, sqrt "
-                    "or division of a value that is 0 in half precision, as in softmax(x).log(), "
-                    "and use log_softmax, an eps or amp.keep_fp32() there. "
-                    "torch.autograd.detect_anomaly() names the op."
+                    f"{history.overflows} passes in a row, up to pass {history.passes}, although "
+                    "the loss is finite. Lowering the loss scale does not help, so every step is "
+                    "skipped. Look for a log, sqrt or division of a value that is 0 in half "
+                    "precision, as in softmax(x).log(), and use log_softmax, an eps or "
+                    "amp.keep_fp32() there. torch.autograd.detect_anomaly() names the op."
                 )
         elif count == 1:
             process.probe = process.probe or NonFiniteProbe()

@@ -12,7 +12,7 @@ from apex_compat import _torch_private
 from apex_compat._forward.statistics import check_statistics
 from apex_compat._scope import state
 from apex_compat._update import checkpoint, steps
-from apex_compat._update.guard import obeys_guard
+from apex_compat._update.guard import TAKE_FOUND_INF, GuardedOptimizer, obeys_guard
 from apex_compat._update.scale import ScaleSnapshot
 from apex_compat._update.stepper import Stepper
 from apex_compat.amp._amp_state import _amp_state
@@ -34,10 +34,8 @@ class Methods:
     def for_layer(self, layer: Any) -> dict[str, Method]:
         """What to put in its ``__dict__``."""
         ours: dict[str, Method] = dict.fromkeys(_custom_methods(layer), self._custom)
-        # Whether nothing but a scheduler has wrapped its step.
-        own = "step" not in vars(layer) or hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
         ours |= {
-            "step": functools.partial(self._step, layer, own, own and obeys_guard(type(layer))),
+            "step": functools.partial(self._step, layer, _may_skip_by_itself(layer)),
             "zero_grad": self._zero_grad,
             "state_dict": self._state_dict,
             "load_state_dict": self._load_state_dict,
@@ -67,9 +65,7 @@ class Methods:
         finally:
             self._running = False
 
-    def _step(
-        self, layer: Any, own: bool, fused: bool, run: Method, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _step(self, layer: Any, may_skip: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
         setattr(layer, _torch_private.STEP_WAS_CALLED, True)
         check_statistics()
         stepper, original = self._stepper, functools.partial(self._unpatched, run)
@@ -84,8 +80,8 @@ class Methods:
             )
         scope = state.here().paused().but(watcher=None)
         # Hooks must not run in a step that is skipped, and arguments may bring gradients.
-        plain = own and not (args or kwargs or _torch_private.has_step_hooks(layer))
-        if plain and fused:
+        plain = may_skip and not (args or kwargs or _torch_private.has_step_hooks(layer))
+        if plain and isinstance(layer, GuardedOptimizer):
             return scope.run(steps.fused_step, stepper, layer, run)
         update = functools.partial(original, *args, **kwargs)
         return scope.run(steps.step, stepper, update, layer if plain else None)
@@ -135,6 +131,12 @@ class Methods:
             "_prepare_amp_backward": prepare_backward,
             "_post_amp_backward": post_backward,
         }
+
+
+def _may_skip_by_itself(layer: Any) -> bool:
+    """Whether its ``step`` can take the overflow flag, and only a scheduler has wrapped it."""
+    unwrapped = "step" not in vars(layer) or hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
+    return unwrapped and (type(layer) in TAKE_FOUND_INF or obeys_guard(type(layer)))
 
 
 def _custom_methods(layer: Any) -> list[str]:
