@@ -1,5 +1,6 @@
 """What the fused optimizers share: everything but their update rules."""
 
+import copy
 import functools
 from collections.abc import Callable
 from dataclasses import replace
@@ -66,15 +67,19 @@ class FusedOptimizer(GuardedOptimizer):
         restored = self._saved_tensors(state_dict)
         self._counts.settle()
         defaults = dict(self.defaults)  # to which torch adds a key of its own optimizers
-        super().load_state_dict(state_dict)
-        for param, key, tensor in restored:
+        # From 2.16 on, torch warns if it has to do that rounding itself.
+        states = {index: copy.copy(entry) for index, entry in state_dict["state"].items()}
+        for index, param, key, tensor in restored:
+            states[index][key] = tensor.to(param.dtype)
+        super().load_state_dict({**state_dict, "state": states})
+        for _, param, key, tensor in restored:
             self.state[param][key] = tensor
         for group in self.param_groups:
             for key, value in defaults.items():
                 group.setdefault(key, value)
             self._place_count(group)
 
-    def _saved_tensors(self, state_dict: dict[str, Any]) -> list[tuple[Tensor, str, Tensor]]:
+    def _saved_tensors(self, state_dict: dict[str, Any]) -> list[tuple[Any, Tensor, str, Tensor]]:
         saved_groups = state_dict["param_groups"]
         sizes = [[len(g["params"]) for g in groups] for groups in (saved_groups, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -93,7 +98,8 @@ class FusedOptimizer(GuardedOptimizer):
                             f"The loaded {key} of parameter {index} has shape {list(saved.shape)}, "
                             f"and the parameter {list(param.shape)}. It is another model's state."
                         )
-                    restored.append((param, key, self._new_state(param).copy_(saved.detach())))
+                    tensor = self._new_state(param).copy_(saved.detach())
+                    restored.append((index, param, key, tensor))
         return restored
 
     def _place_count(self, group: dict[str, Any]) -> None:
