@@ -18,7 +18,7 @@ from apex_compat._forward.casts import Call, Casts, casts_of
 from apex_compat._forward.layers import Layer
 from apex_compat._forward.process import process
 from apex_compat._forward.statistics import StatisticsGuard
-from apex_compat._scope import blocks, refusals, repair, state
+from apex_compat._scope import blocks, refusals, repair, scope_key, state
 from apex_compat._scope.nested import tensors_in
 from apex_compat._scope.sites import Opener
 from apex_compat._scope.state import Scope, local
@@ -61,6 +61,8 @@ def forward(
         if needs_layer:
             return _layer(Call(casts, module, function), args, kwargs)
         if len(args) == 1 and not kwargs:  # the interpreter runs a plain call far faster
+            if type(module) in process.ruled_norms and layers.needs_no_norm_rule(module, args[0]):
+                return _without_rules(function, module, args[0])
             return function(module, args[0])
         return function(module, *args, **kwargs)
     except refusals.ERRORS as error:
@@ -70,6 +72,14 @@ def forward(
         raise
     finally:
         thread.site = caller
+
+
+def _without_rules(function: Callable[..., Any], module: nn.Module, x: torch.Tensor) -> Any:
+    try:
+        scope_key.turn(False)
+        return function(module, x)
+    finally:
+        scope_key.turn(local.state.region.half)
 
 
 def before_forward_pass(casts: Casts, module: nn.Module) -> None:

@@ -73,6 +73,19 @@ def matched_operands(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...
     return (*(_to(arg, weight) for arg in args[:_OPERANDS]), *args[_OPERANDS:])
 
 
+def needs_no_norm_rule(module: nn.Module, x: object) -> bool:
+    """Whether `op_rules.norm` would only pass on this call of a LayerNorm or GroupNorm."""
+    if type(x) is not torch.Tensor:
+        return False
+    params, dtype = _torch_private.own_parameters(module), x.dtype
+    if "weight" not in params or "bias" not in params:  # a parametrization or a replica
+        return False
+    if dtype not in HALF_DTYPES or (x.is_cuda and torch.is_autocast_enabled("cuda")):
+        return True
+    weight, bias = params["weight"], params["bias"]
+    return (weight is None or weight.dtype is dtype) and (bias is None or bias.dtype is dtype)
+
+
 def recurrent_arguments(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The input and the state in the dtype that the layer will compute in."""
     dtype = weight_dtype(module)

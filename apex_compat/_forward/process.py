@@ -27,6 +27,8 @@ class Process:
         self.fp32_classes: weakref.WeakSet[type] = weakref.WeakSet()
         #: Given the ids of a module's weights before each outermost call, to bring them up to date.
         self.before_call: Callable[[list[int]], None] | None = None
+        #: torch's layers whose op has a rule by now. Reaching it costs more than the layer does.
+        self.ruled_norms: tuple[type, ...] = ()
         #: Set while the loss is not finite.
         self.probe: NonFiniteProbe | None = None
         log.reset()

@@ -62,6 +62,8 @@ def _install(policy: Policy) -> None:
     if policy.half_dtype is not None:
         patching.install()
         op_table.install(autocast=policy.autocast_dtype is not None)
+        if policy.autocast_dtype is None:
+            process.ruled_norms = (nn.LayerNorm, nn.GroupNorm)
         MODELS.replace(sys, "excepthook", refusals.advising)
     MODELS.replace(nn.Module, REPLICATE, _replicating)
     MODELS.wrap(nn.DataParallel, "replicate", _before_broadcast)

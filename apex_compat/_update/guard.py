@@ -3,9 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, compress
 from typing import Any
 
 import torch
+
+TAKE_FOUND_INF = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)
 
 
 @dataclass(frozen=True)
@@ -13,7 +16,7 @@ class StepGuard:
     """What amp knows about the coming step.
 
     Attributes:
-        skip: int32 of shape [1], nonzero if the step must change nothing. None if nothing checks
+        skip: int32 of shape [1], 1 if the step must change nothing. None if nothing checks
             the gradients. The optimizer must not write to it.
         model_weights: the half weight behind each master, by ``id`` of the master. The optimizer
             writes the rounded result there for every master that it updates.
@@ -60,6 +63,18 @@ def obeys_guard(cls: type) -> bool:
     step = inspect.unwrap(cls.step)
     definers = [c for c in cls.__mro__ if "step" in vars(c) and inspect.unwrap(c.step) is step]  # type: ignore[attr-defined]
     return bool(vars(definers[-1]).get("obeys_guard"))
+
+
+def takes_found_inf(optimizer: Any) -> bool:
+    """Whether one of `TAKE_FOUND_INF` has ``fused=True``, and so skips if ``found_inf`` is 1.
+
+    Not in a step that would create state: a skipped SGD would leave its momentum uninitialised.
+    """
+    if not all(g.get("fused") for g in optimizer.param_groups) or hasattr(optimizer, "found_inf"):
+        return False
+    known = set(map(id, compress(optimizer.state, optimizer.state.values())))
+    stateful = (group["params"] for group in optimizer.param_groups if group.get("momentum") != 0)
+    return all(id(param) in known or param.grad is None for param in chain.from_iterable(stateful))
 
 
 def reads_half_gradients(layers: Sequence[Any]) -> bool:

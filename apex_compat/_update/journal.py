@@ -55,17 +55,14 @@ class Journal:
         self.skipped = 0
         self.losses: dict[int, ScaleHistory] = {}
         self._on_skip, self._on_pass = on_skip, on_pass
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
         self._waiting: deque[tuple[Readback, Callable[[list[int]], None]]] = deque()
 
     def warn(self, message: str) -> None:
         """Say once why training cannot work as the script means it to."""
-        if message not in self._warned:
-            self._warned.add(message)
+        if message not in self.warned:
+            self.warned.add(message)
             warnings.warn(f"apex_compat: {message}", stacklevel=2)
-
-    def has_warned(self, message: str) -> bool:
-        return message in self._warned
 
     def host_step(self, scale: float, skipped: bool) -> None:
         """Note a step of an FP16_Optimizer, which has one loss and prints its own lines."""
@@ -78,6 +75,7 @@ class Journal:
     def scale_set(self, loss_id: int, scale: float) -> None:
         self.flush()
         self._history(loss_id).note_scale(scale)
+        self._history(loss_id).overflows = 0  # the earlier ones were at another scale
 
     def dynamic_pass(
         self, loss_id: int, state: torch.Tensor, loss: torch.Tensor | None = None
@@ -97,7 +95,7 @@ class Journal:
         def take(values: list[int]) -> None:
             self._count_pass(loss_id, scale, self._bad_losses(loss_id, values[0]), False)
 
-        self._expect(loss.view(torch.int32), take)
+        self._expect(loss.view(1).view(torch.int32), take)
 
     def step(self, loss_ids: Sequence[int], flags: torch.Tensor | list[int] | None) -> None:
         """Note a step that is skipped if any of ``flags``, one for each loss id, is set."""
@@ -111,7 +109,7 @@ class Journal:
         self.steps += 1
         if isinstance(flags, torch.Tensor):
             self._expect(flags, take)
-        elif flags and any(flags):  # they have been read, so all that came before has arrived
+        elif flags and any(flags):  # the host has read them, so flushing does not wait
             self.flush()
             take(flags)
 

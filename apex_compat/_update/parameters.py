@@ -25,16 +25,17 @@ class Parameters:
     Attributes:
         layers: the optimizer and the wrappers around it, innermost first.
         wrapped: whether a wrapper has methods that amp does not see, which may edit masters.
+        has_frozen: whether a half weight has no master, and would get one if it were unfrozen.
         pairs: the half weights that have a master, and those masters.
         unmastered: the parameters that the optimizer updates directly.
         model_weights: each half weight by the ``id`` of its master.
-        plain: tells which of their gradients no loss scale has touched.
+        plain: tells which half gradients came from a ``backward()`` outside ``scale_loss``.
     """
 
     def __init__(self) -> None:
         self.use_masters = False
         self.layers: list[Any] = []
-        self.wrapped = False
+        self.wrapped = self.has_frozen = False
         self.pairs = masters.Pairs([])
         self.unmastered: list[Tensor] = []
         self.model_weights: dict[int, Tensor] = {}
@@ -77,7 +78,7 @@ class Parameters:
             self.plain.watch(map(masters.weight_behind, self.held()))
 
     def refresh(self, layouts: bool = True) -> None:
-        """Follow whatever was added and, with ``layouts``, unfrozen, moved or recast."""
+        """Rebuild if parameters were added or, with ``layouts``, unfrozen, moved or recast."""
         if self._ids != list(map(id, self.held())) or (layouts and not self._same_layouts()):
             self.rebuild()
 
@@ -92,6 +93,7 @@ class Parameters:
         behind = {id(param): (param, masters.weight_behind(param)) for param in held}
         self.model_weights = {key: w for key, (param, w) in behind.items() if w is not param}
         self.unmastered = [param for param, weight in behind.values() if weight is param]
+        self.has_frozen = any(param.dtype in HALF_DTYPES for param in self.unmastered)
         self.pairs = masters.Pairs(list(self.model_weights.values()))
         self.plain.watch(self.pairs.weights)
         self._ids = list(map(id, held))

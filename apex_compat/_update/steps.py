@@ -8,19 +8,34 @@ import torch
 
 from apex_compat import _torch_private
 from apex_compat._update import gradients
-from apex_compat._update.guard import GuardedOptimizer, StepGuard
+from apex_compat._update.guard import GuardedOptimizer, StepGuard, takes_found_inf
 from apex_compat._update.parameters import Parameters
 from apex_compat._update.states import Idle, Passes, Ready
 from apex_compat._update.stepper import Stepper
 
-#: Enough halvings to take any scale that works for some gradient down to one that works for this.
+#: How often an overflowing closure is evaluated again, each time at half the loss scale.
 MAX_CLOSURE_RETRIES = 32
 
 
-def step(stepper: Stepper, run: Callable[[], Any]) -> Any:
-    """Step an optimizer that knows nothing of amp. The host reads the overflow flag."""
-    passes, flags = _decide(stepper)
-    result = None if any(flags) else _update(stepper.params, run)
+def step(stepper: Stepper, run: Callable[[], Any], plain: Any = None) -> Any:
+    """Step an optimizer that knows nothing of amp. Unless it can skip by itself, the host waits.
+
+    Args:
+        plain: the optimizer, if ``run`` is torch's own ``step``, with no hooks or arguments.
+    """
+    passes, params = stepper.prepare_step().passes, stepper.params
+    stepper.materialize()
+    flags: Any = passes.stacked()
+    if flags is not None and flags.is_cuda and plain is not None and takes_found_inf(plain):
+        params.pairs.adopt_weight_edits()
+        plain.found_inf = flags.amax().float()
+        try:
+            result = _update(params, run)
+        finally:
+            del plain.found_inf
+    else:
+        flags = params.pairs.adopt_weight_edits(flags)
+        result = None if any(flags) else _update(params, run)
     stepper.end_step(passes, flags)
     return result
 
@@ -31,13 +46,11 @@ def fused_step(stepper: Stepper, optimizer: GuardedOptimizer, run: Callable[[], 
     params.pairs.adopt_weight_edits()
     flags = ready.passes.stacked()
     skip = flags if flags is None or len(flags) == 1 else flags.amax(0, keepdim=True)
-    if ready.unmaterialized is None:
-        result = optimizer.run_guarded(StepGuard(skip, {}), run)
-        params.pairs.write_weights()  # even after a skip, since the script may have edited masters
-    else:
-        half, scale = ready.unmaterialized.half_gradients(), ready.unmaterialized.scale
-        result = optimizer.run_guarded(StepGuard(skip, params.model_weights, half, scale), run)
-        params.pairs.write_weights_of([m for m in params.pairs.masters if id(m) not in half])
+    scaled = ready.unmaterialized
+    half, scale = ({}, 1.0) if scaled is None else (scaled.half_gradients(), scaled.scale)
+    guard = StepGuard(skip, params.model_weights if half else {}, half, scale)
+    result = optimizer.run_guarded(guard, run)
+    params.pairs.write_weights(done=half)  # after a skip too: the script may have edited masters
     stepper.end_step(ready.passes, flags)
     return result
 
@@ -62,7 +75,9 @@ def step_with_closure(stepper: Stepper, run: Callable[[Any], Any], closure: Any)
         calls += 1
         for _ in range(MAX_CLOSURE_RETRIES):
             loss = closure()
-            passes, flags = _decide(stepper)
+            passes = stepper.prepare_step().passes
+            stepper.materialize()
+            flags = params.pairs.adopt_weight_edits(passes.stacked())
             if not any(flags):
                 break
             # Evaluating again would lose the gradients that came before the closure's own.
@@ -96,7 +111,7 @@ def custom_method(stepper: Stepper, run: Callable[[], Any]) -> Any:
         return run()
     stepper.hand_out_masters()
     if isinstance(stepper.state, Ready) and stepper.will_skip():
-        gradients.zero(params.held())  # it cannot be skipped safely, so it gets zero gradients
+        gradients.zero(params.held())  # a custom method cannot be skipped: give it zero gradients
     may_step = gradients.any_gradient(params.pairs.masters)
     try:
         with params.pairs.edits_adopted_if_used() if may_step else contextlib.nullcontext():
@@ -108,18 +123,10 @@ def custom_method(stepper: Stepper, run: Callable[[], Any]) -> Any:
 def zero_grad(stepper: Stepper, set_to_none: bool | None) -> None:
     """With masters. By default fp32 parameters get zeros and masters get None, as in apex."""
     params = stepper.params
-    params.refresh()
+    params.refresh(layouts=params.has_frozen)  # a weight that was unfrozen gets None, not zeros
     (gradients.zero if set_to_none is False else gradients.clear)(params.pairs.weights)
     (gradients.clear if set_to_none else gradients.zero)(params.unmastered)
     stepper.zero_grad()
-
-
-def _decide(stepper: Stepper) -> tuple[Passes, list[int]]:
-    """The passes of this step, and their flags. All that can be queued comes before the wait."""
-    passes = stepper.prepare_step().passes
-    stepper.materialize()
-    stepper.params.pairs.adopt_weight_edits()
-    return passes, passes.read()
 
 
 def _update(params: Parameters, run: Callable[[], Any]) -> Any:
@@ -133,11 +140,15 @@ def _update(params: Parameters, run: Callable[[], Any]) -> Any:
             return run()
         finally:
             params.pairs.write_weights()
+
+    def adopt(*_: Any) -> None:
+        pairs.adopt_weight_edits()
+
     # A step hook may edit the weights, so they must be up to date on both sides of the update.
     with contextlib.ExitStack() as hooks:
         hooks.callback(lambda: params.pairs.show_master_edits())
         for layer in hooked:
-            hooks.enter_context(layer.register_step_pre_hook(lambda *_: pairs.adopt_weight_edits()))
+            hooks.enter_context(layer.register_step_pre_hook(adopt))
             after = layer.register_step_post_hook(lambda *_: pairs.write_weights())
             _torch_private.run_first(hooks.enter_context(after))
         return run()

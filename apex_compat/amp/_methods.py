@@ -12,7 +12,7 @@ from apex_compat import _torch_private
 from apex_compat._forward.statistics import check_statistics
 from apex_compat._scope import state
 from apex_compat._update import checkpoint, steps
-from apex_compat._update.guard import obeys_guard
+from apex_compat._update.guard import TAKE_FOUND_INF, GuardedOptimizer, obeys_guard
 from apex_compat._update.scale import ScaleSnapshot
 from apex_compat._update.stepper import Stepper
 from apex_compat.amp._amp_state import _amp_state
@@ -35,7 +35,7 @@ class Methods:
         """What to put in its ``__dict__``."""
         ours: dict[str, Method] = dict.fromkeys(_custom_methods(layer), self._custom)
         ours |= {
-            "step": functools.partial(self._step, layer, _is_fused(layer)),
+            "step": functools.partial(self._step, layer, _may_skip_by_itself(layer)),
             "zero_grad": self._zero_grad,
             "state_dict": self._state_dict,
             "load_state_dict": self._load_state_dict,
@@ -47,8 +47,8 @@ class Methods:
     def _bound(self, layer: Any, name: str, ours: Method) -> Method:
         """A real bound method with the original's attributes: LR schedulers rely on both."""
         run = getattr(layer, name)
-        ours = torch.compiler.disable(ours)  # it works on addresses, which a graph does not have
-        nests = name == "zero_grad"  # which a closure calls during a step
+        ours = torch.compiler.disable(ours)  # our kernels need addresses, which tracing lacks
+        nests = name == "zero_grad"  # a closure calls zero_grad inside step
 
         @functools.wraps(getattr(run, "__func__", run))
         def method(_: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,7 @@ class Methods:
         finally:
             self._running = False
 
-    def _step(self, layer: Any, fused: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
+    def _step(self, layer: Any, may_skip: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
         setattr(layer, _torch_private.STEP_WAS_CALLED, True)
         check_statistics()
         stepper, original = self._stepper, functools.partial(self._unpatched, run)
@@ -74,16 +74,17 @@ class Methods:
             return steps.step_with_closure(
                 stepper, lambda c: original(c, *args[1:], **kwargs), args[0]
             )
-        if kwargs.get("closure") is not None:
-            closure = kwargs.pop("closure")
+        if (closure := kwargs.get("closure")) is not None:
             return steps.step_with_closure(
-                stepper, lambda c: original(*args, closure=c, **kwargs), closure
+                stepper, lambda c: original(*args, **kwargs | {"closure": c}), closure
             )
         scope = state.here().paused().but(watcher=None)
         # Hooks must not run in a step that is skipped, and arguments may bring gradients.
-        if fused and not (args or kwargs or _torch_private.has_step_hooks(layer)):
+        plain = may_skip and not (args or kwargs or _torch_private.has_step_hooks(layer))
+        if plain and isinstance(layer, GuardedOptimizer):
             return scope.run(steps.fused_step, stepper, layer, run)
-        return scope.run(steps.step, stepper, lambda: original(*args, **kwargs))
+        update = functools.partial(original, *args, **kwargs)
+        return scope.run(steps.step, stepper, update, layer if plain else None)
 
     def _zero_grad(self, run: Method, *args: Any, **kwargs: Any) -> None:
         if self._stepper.params.use_masters:
@@ -132,12 +133,10 @@ class Methods:
         }
 
 
-def _is_fused(layer: Any) -> bool:
-    """Whether its ``step`` obeys the overflow flag, and only a scheduler has wrapped it."""
-    wrapped = vars(layer).get("step")
-    return obeys_guard(type(layer)) and (
-        wrapped is None or hasattr(wrapped, _torch_private.STEP_IS_TRACKED)
-    )
+def _may_skip_by_itself(layer: Any) -> bool:
+    """Whether its ``step`` can take the overflow flag, and only a scheduler has wrapped it."""
+    unwrapped = "step" not in vars(layer) or hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
+    return unwrapped and (type(layer) in TAKE_FOUND_INF or obeys_guard(type(layer)))
 
 
 def _custom_methods(layer: Any) -> list[str]:
