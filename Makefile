@@ -2,7 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-BENCHMARKS := step growth recomputation optimizers kernels ops extensions layer_norm ddp
+# `step` comes last, since it fails if it misses a target.
+BENCHMARKS := growth protect recomputation optimizers kernels ops extensions layer_norm ddp step
 
 .PHONY: demo test quick lint bench gpu versions
 

@@ -68,15 +68,15 @@ def training_step(model: nn.Module, x: torch.Tensor) -> Callable[[], None]:
     return step
 
 
-def fastest(step: Callable[[], None], protected: bool) -> float:
-    """The fastest of several steps, which leaves out the first, watched one."""
+def typical(step: Callable[[], None], protected: bool) -> float:
+    """The median of several steps, without the first ones, which are watched or run cold."""
     times = []
     with apex_compat.protect() if protected else contextlib.nullcontext():
-        for _ in range(6):
-            start = time.perf_counter()
+        for _ in range(12):
+            start = time.process_time()
             step()
-            times.append(time.perf_counter() - start)
-    return min(times[1:])
+            times.append(time.process_time() - start)
+    return statistics.median(times[4:])
 
 
 def main() -> None:
@@ -86,7 +86,7 @@ def main() -> None:
         if device.type == "cpu" and name == "ResNet-50":
             continue  # half convolutions would take all of the time
         step = training_step(make().to(device), torch.randn(shape, device=device))
-        rounds = [(fastest(step, False), fastest(step, True)) for _ in range(25)]
+        rounds = [(typical(step, False), typical(step, True)) for _ in range(25)]
         extra = statistics.median(protected / plain for plain, protected in rounds) - 1
         print(f"{name:<30}{statistics.median(rounds)[0] * 1e3:8.2f} ms {extra:+8.1%}")
 

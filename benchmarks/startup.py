@@ -16,16 +16,16 @@ from benchmarks.timing import argument_parser, describe, interleave
 
 CPU = torch.device("cpu")
 
-#: Small enough for host overhead to decide, with each idiom that `run` rewrites or restores.
+#: Each layer makes calls that `run` rewrites or wraps.
 TRAINING = """
 import collections, torch
 from torch import nn
 
-def make_step(device):
+def make_step(device, width):
     torch.manual_seed(0)
-    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(4)).to(device)
+    layers = nn.ModuleList(nn.Linear(width, width) for _ in range(4)).to(device)
     optimizer = torch.optim.SGD(layers.parameters(), lr=0.01)
-    batch = collections.OrderedDict(x=torch.randn(4, 8).to(device))
+    batch = collections.OrderedDict(x=torch.randn(width // 2, width).to(device))
     batch["mask"] = batch["x"] > 1
 
     def step():
@@ -57,18 +57,18 @@ def start_up(folder: Path, name: str, source: str, rounds: int) -> str:
     return f"{name:<44}python {timings.seconds('python'):5.2f} s   run adds {added:5.2f} s"
 
 
-def load_step(folder: Path, name: str, device: torch.device) -> Callable[[], object]:
+def load_step(folder: Path, name: str, device: torch.device, width: int) -> Callable[[], object]:
     (folder / f"{name}.py").write_text(TRAINING)
     importlib.invalidate_caches()
-    return importlib.import_module(name).make_step(device)
+    return importlib.import_module(name).make_step(device, width)
 
 
-def step_overhead(folder: Path, device: torch.device) -> str:
+def step_overhead(folder: Path, device: torch.device, width: int) -> str:
     """Each round times the rewritten step with everything installed, and the plain one without."""
     sys.path.insert(0, str(folder))
-    plain = {"step": load_step(folder, "plain", device)}
+    plain = {"step": load_step(folder, "plain", device, width)}
     with apex_compat.install():
-        restored = {"step": load_step(folder, "restored", device)}
+        restored = {"step": load_step(folder, "restored", device, width)}
 
     def seconds(installed: bool) -> float:
         apex_compat.install() if installed else apex_compat.uninstall()
@@ -80,7 +80,7 @@ def step_overhead(folder: Path, device: torch.device) -> str:
     apex_compat.uninstall()
     slowdown = statistics.median(times[True] / times[False] for times in rounds) - 1
     base = statistics.median(times[False] for times in rounds)
-    name = "a step with a mask in each layer"
+    name = f"a step of four masked layers, {width} wide"
     return f"{name:<44}plain {base * 1e6:6.0f} us  run adds {slowdown:6.1%}"
 
 
@@ -95,7 +95,8 @@ def main() -> None:
         lines = large.count("\n")
         print(start_up(folder, f"{lines:,} lines with 200 places to rewrite", large, rounds=5))
         print(start_up(folder, "a script that imports torch", "import torch", rounds=5))
-        print(step_overhead(folder, device))
+        for width in (8, 128):
+            print(step_overhead(folder, device, width))
 
 
 if __name__ == "__main__":

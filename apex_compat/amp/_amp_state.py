@@ -137,10 +137,8 @@ def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
     if stash is not None and stash.stepper.params.use_masters:
         stash.stepper.hand_out_masters()
         # The masters have no gradients yet, so only the caller's name can reveal early clipping.
-        if (
-            isinstance(stash.stepper.state, Scaled)
-            and "clip_grad" in sys._getframe(1).f_code.co_name
-        ):
+        code = sys._getframe(1).f_code
+        if isinstance(stash.stepper.state, Scaled) and _clipping.is_clipper(code):
             _amp_state.journal.warn(_clipping.INSIDE_THE_BLOCK)
     for group in optimizer.param_groups:
         yield from group["params"]

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from types import CodeType
 
 import torch
 from torch import Tensor
@@ -92,6 +93,11 @@ class ClippingWatch:
         if grad.any():  # or else it was only zeroed
             self._warn(_AFTER_THE_BLOCK)
             self._looks = _MAX_LOOKS
+
+
+def is_clipper(code: CodeType) -> bool:
+    """Before Python 3.12, a comprehension inside ``clip_grad_norm_`` has a name of its own."""
+    return "clip_grad" in code.co_name or code.co_filename.endswith("clip_grad.py")
 
 
 def _peak(grad: Tensor) -> Tensor:
