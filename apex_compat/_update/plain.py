@@ -4,9 +4,8 @@ As in apex, scaled gradients stay on the model after the step, and they reach th
 optimizers too. A hook on each weight says exactly which ones a backward pass has written to.
 """
 
-import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -23,26 +22,28 @@ _SPENT = "_amp_spent"
 
 
 class PlainGradients:
-    """Watches one optimizer's half weights. Its dicts are keyed by the ``id`` of a weight."""
+    """Watches one optimizer's half weights. It knows them by ``id``, and keeps none alive."""
 
     def __init__(self) -> None:
         self._hooks: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
-        #: The weights written to by the running pass, or by plain ones since the last scaled pass.
-        self._written: dict[int, Tensor] = {}
-        #: The weights that plain passes wrote to before that.
-        self._plain: dict[int, Tensor] = {}
+        #: Written to by the pass that is running, or by plain ones since the last scaled pass.
+        self._written: set[int] = set()
+        #: Written to by plain passes before that.
+        self._plain: set[int] = set()
         #: The masters that were given a plain gradient, with that gradient's version.
         self._given: dict[int, tuple[Tensor, int]] = {}
-        self.stop = weakref.finalize(self, _remove, self._hooks)
+        weakref.finalize(self, _remove, self._hooks)
 
     def watch(self, weights: Iterable[Tensor]) -> None:
         for weight in weights:
             known = id(weight) in self._hooks and self._hooks[id(weight)][0]() is weight
             trained = weight.dtype in HALF_DTYPES and weight.requires_grad and not is_lazy(weight)
             if trained and not known:
-                note = functools.partial(self._written.__setitem__, id(weight))  # no Python frame
-                hook = weight.register_post_accumulate_grad_hook(note)
+                hook = weight.register_post_accumulate_grad_hook(_noter(self._written, id(weight)))
                 self._hooks[id(weight)] = weakref.ref(weight), hook
+
+    def stop(self) -> None:
+        _remove(self._hooks)
 
     def scaled_pass_begins(self) -> None:
         self._plain |= self._written
@@ -51,15 +52,15 @@ class PlainGradients:
     def scaled_pass_ends(self, mine: bool) -> None:
         """``mine`` is whether the pass was given this optimizer, whose step will `forget`."""
         if not mine:
-            self._plain = {key: w for key, w in self._plain.items() if key not in self._written}
-            _spend(self._written.values())
+            self._plain -= self._written
+            _spend(self._weights(self._written))
         self._written.clear()
 
     def pop_reached(self) -> list[Tensor]:
         """The weights that a plain backward pass has written to since the last call."""
         self.scaled_pass_begins()
-        reached, self._plain = self._plain, {}
-        return list(reached.values())
+        reached, self._plain = self._plain, set()
+        return self._weights(reached)
 
     def give_to_masters(self, weights: list[Tensor]) -> None:
         """Copy each unscaled gradient that is new, assigned or edited to its master.
@@ -94,6 +95,14 @@ class PlainGradients:
             known.clear()
         _spend(weights)
 
+    def _weights(self, keys: Iterable[int]) -> list[Tensor]:
+        hooked = filter(None, map(self._hooks.get, keys))
+        return [weight for reference, _ in hooked if (weight := reference()) is not None]
+
+
+def _noter(written: set[int], key: int) -> Callable[[Tensor], None]:
+    return lambda _: written.add(key)
+
 
 def _spend(weights: Iterable[Tensor]) -> None:
     for weight in weights:
@@ -104,3 +113,4 @@ def _spend(weights: Iterable[Tensor]) -> None:
 def _remove(hooks: dict[int, tuple[Any, RemovableHandle]]) -> None:
     for _, hook in hooks.values():
         hook.remove()
+    hooks.clear()

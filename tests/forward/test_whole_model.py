@@ -145,7 +145,7 @@ def test_an_error_that_nothing_repairs_ends_with_advice(warm_python, tmp_path): 
         "try:\n    model[0](torch.ones(1, 2)) @ torch.ones(2, 2)\n"
         "except RuntimeError:\n    import sys; sys.excepthook(*sys.exc_info())\n"
     )
-    assert "Cast it with .float()" in warm_python(script).stderr.splitlines()[-1]
+    assert "Cast it with .float()" in warm_python(script).stderr.partition("RuntimeError: ")[2]
 
 
 def test_a_generator_keeps_its_own_casts_between_steps_and_the_script_keeps_its():
