@@ -105,20 +105,21 @@ struct Worker {
   using T = Traits<Rule>;
   using Element = typename T::template ElementOf<float, unsigned>;
 
-  void* data[T::kCount];
-  Type type[T::kCount];
+  // Pointers and types are read from the table at each use. In registers they make Adam spill.
+  const Table<Rule>& table;
+  const int row;
   bool aligned = true;
   unsigned bad = 0;
   typename T::Total total[2] = {};
 
-  INLINE Worker(const Table<Rule>& table, int row) {
+  INLINE Worker(const Table<Rule>& table, int row) : table(table), row(row) {
 #pragma unroll
-    for (int s = 0; s < T::kCount; ++s) {
-      data[s] = table.data[s][row];
-      type[s] = table.types[s][row];
-      aligned &= reinterpret_cast<unsigned long long>(data[s]) % 16 == 0;
-    }
+    for (int s = 0; s < T::kCount; ++s)
+      aligned &= reinterpret_cast<unsigned long long>(data(s)) % 16 == 0;
   }
+
+  INLINE void* data(int slot) const { return table.data[slot][row]; }
+  INLINE Type type(int slot) const { return table.types[slot][row]; }
 
   template <class Formula>
   INLINE void evaluate(const Formula& formula, Element& e, Index at) {
@@ -134,11 +135,11 @@ struct Worker {
     Element e = {};
 #pragma unroll
     for (int s = 0; s < T::kCount; ++s)
-      if (T::kReads >> s & 1) e.slot[s] = load(type[s], data[s], at);
+      if (T::kReads >> s & 1) e.slot[s] = load(type(s), data(s), at);
     evaluate(formula, e, at);
 #pragma unroll
     for (int s = 0; s < T::kCount; ++s)
-      if (T::kWrites >> s & 1) store(type[s], data[s], at, e.slot[s]);
+      if (T::kWrites >> s & 1) store(type(s), data(s), at, e.slot[s]);
   }
 
   // Takes kPacks packs, which lie `step` elements apart.
@@ -149,7 +150,7 @@ struct Worker {
     for (int p = 0; p < kPacks; ++p)
 #pragma unroll
       for (int s = 0; s < T::kCount; ++s)
-        if (T::kReads >> s & 1) raw[p][s].fetch(type[s], data[s], at + p * step);
+        if (T::kReads >> s & 1) raw[p][s].fetch(type(s), data(s), at + p * step);
 #pragma unroll
     for (int p = 0; p < kPacks; ++p) update(formula, raw[p], at + p * step);
   }
@@ -159,7 +160,7 @@ struct Worker {
     float x[T::kCount][kPack] = {};
 #pragma unroll
     for (int s = 0; s < T::kCount; ++s)
-      if (T::kReads >> s & 1) raw[s].convert(type[s], x[s]);
+      if (T::kReads >> s & 1) raw[s].convert(type(s), x[s]);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
       Element e = {};
@@ -171,7 +172,7 @@ struct Worker {
     }
 #pragma unroll
     for (int s = 0; s < T::kCount; ++s)
-      if (T::kWrites >> s & 1) store_pack(type[s], data[s], at, x[s]);
+      if (T::kWrites >> s & 1) store_pack(type(s), data(s), at, x[s]);
   }
 };
 
