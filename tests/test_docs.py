@@ -14,7 +14,7 @@ PAGES = [
 BLOCKS = [
     pytest.param(code, id=f"{page.relative_to(ROOT)}-{index}")
     for page in PAGES
-    for index, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text()))
+    for index, code in enumerate(re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")))
 ]
 
 
@@ -27,6 +27,6 @@ def test_a_code_block_runs(code, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))
     targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []

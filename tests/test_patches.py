@@ -57,7 +57,7 @@ def use_everything():
 
 
 def test_the_docs_list_exactly_the_patches():
-    text = Path(__file__).parents[1].joinpath("docs/architecture.md").read_text()
+    text = Path(__file__).parents[1].joinpath("docs/architecture.md").read_text("utf-8")
     table = text.partition("## What is patched")[2].partition("\n## ")[0]
     listed = {name: set() for name in GROUPS}
     for group, cell in re.findall(r"(?m)^\| `([A-Z]+)` \| (.+?) \|", table):

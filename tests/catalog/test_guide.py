@@ -10,7 +10,7 @@ import pytest
 from tests.catalog import tables
 
 ROOT = Path(__file__).parents[2]
-GUIDE = (ROOT / "docs/migration.md").read_text()
+GUIDE = (ROOT / "docs/migration.md").read_text("utf-8")
 MESSAGES = re.findall(r"(?m)^\| `(.+?)` \|", GUIDE.split("| Message |")[1].split("\n## ")[0])
 
 

@@ -10,7 +10,7 @@ from apex_compat._catalog import names
 from apex_compat._catalog.extensions import EXTENSIONS
 from tests.cli.conftest import python  # noqa: F401
 
-API = (Path(__file__).parents[2] / "docs/api.md").read_text()
+API = (Path(__file__).parents[2] / "docs/api.md").read_text("utf-8")
 
 
 def table(title):
