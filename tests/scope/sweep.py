@@ -19,6 +19,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 from apex_compat import amp
 from apex_compat._scope.sites import log
 
+# Importing the operator database forbids setting backend flags, which later tests need to do.
+torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
+
 DEVICES = ("cpu", "cuda")
 LEVELS = {"O1": torch.float16, "O2": torch.float16, "O4": torch.bfloat16, "O5": torch.bfloat16}
 #: Whether the floating operand at a position is half. The others are fp32.
