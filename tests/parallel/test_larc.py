@@ -1,5 +1,4 @@
 import copy
-import gc
 import pickle
 
 import pytest
@@ -62,7 +61,6 @@ def test_a_hundred_tensors_share_their_launches_and_the_host_never_waits():
     inner = torch.optim.SGD([parameter([1.0], [1.0], "cuda") for _ in range(100)], 0.1, 0, 0, 0.1)
     inner.step = lambda: None
     LARC(inner).step()
-    gc.collect()  # freeing what earlier tests left may wait for the device
     before = virtual_gpu.counts()
     LARC(inner).step()
     launches, *others = virtual_gpu.counts().since(before)
