@@ -102,6 +102,16 @@ def collectives(rank, size):
     assert_close(got, mine + 1 - 2 * rank)
 
 
+def subgroups(rank, size):
+    """torch 2.16 makes these by splitting the default group's communicator."""
+    last, both = dist.new_group([1]), dist.new_group()
+    gathered, total = torch.empty(2), torch.tensor([rank + 1.0])
+    dist.all_gather_into_tensor(gathered, total, both)
+    if rank == 1:
+        dist.all_reduce(total, group=last)
+    assert (gathered.tolist(), total.item()) == ([1.0, 2.0], rank + 1)
+
+
 def synchronised_norm(rank, size):
     whole = torch.randn(6, 3, 4, requires_grad=True)
     rows = slice(0, 2) if rank == 0 else slice(2, 6)
@@ -120,6 +130,6 @@ def synchronised_norm(rank, size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
-@pytest.mark.parametrize("check", [collectives, synchronised_norm])
+@pytest.mark.parametrize("check", [collectives, subgroups, synchronised_norm])
 def test_torchs_nccl_process_group_runs(check, on_ranks):  # noqa: F811
     on_ranks(2, check)

@@ -29,6 +29,7 @@ enum Operation { kSum, kProduct, kMax, kMin, kAverage };
 constexpr size_t kItemBytes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 constexpr size_t kSlotBytes = 1 << 18;
 constexpr int kMaxRanks = 8;
+constexpr int kNoColor = -1;
 constexpr auto kPatience = std::chrono::minutes(5);
 
 struct UniqueId {
@@ -209,6 +210,25 @@ DEFINE(ncclCommInitAll, Communicator** comms, int size) {
   Shared* shared = map_shared(-1);
   for (int rank = 0; rank < size; ++rank) comms[rank] = new Communicator{shared, rank, size};
   return kSuccess;
+}
+
+// Ranks of one color form a communicator, in the order of their keys, then of their old ranks.
+DEFINE(ncclCommSplit, Communicator* parent, int color, int key, Communicator** comm) {
+  struct Request {
+    int color, key, rank;
+    UniqueId id;
+  } mine{color, key, parent->rank};
+  stub_ncclGetUniqueId(&mine.id);
+  *comm = nullptr;
+  const std::vector<char> all = parent->gather(&mine, sizeof mine);
+  if (all.empty()) return kSystemError;
+  if (color == kNoColor) return kSuccess;
+  std::vector<Request> members(parent->size);
+  std::memcpy(members.data(), all.data(), all.size());
+  std::erase_if(members, [&](const Request& other) { return other.color != color; });
+  std::ranges::stable_sort(members, {}, &Request::key);
+  const auto place = std::ranges::find(members, parent->rank, &Request::rank);
+  return join(comm, members.size(), members.front().id, place - members.begin());
 }
 
 DEFINE(ncclCommCount, const Communicator* comm, int* size) { return *size = comm->size, kSuccess; }
