@@ -120,6 +120,9 @@ def test_the_column_buffer_does_not_grow_with_the_map(device, monkeypatch):
     case = Deform(size=(48, 48), kernel=(5, 5), padding=(2, 2), groups=1, per_group=64, batch=1)
     tensors = leaves(case.tensors(), device)
     peak = peak_bytes(lambda: results(case.ours, tensors), torch.device(device))
+    # torch 2.16 allocates cuBLAS's workspace for each product, where earlier releases keep one.
+    tiny = torch.ones(2, 2, device=device)
+    peak -= peak_bytes(lambda: tiny @ tiny, torch.device(device))
     whole_columns = tensors[0].nbytes * 25
     assert tensors[0].nbytes < peak < whole_columns / 3
 
