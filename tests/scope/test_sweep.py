@@ -34,7 +34,7 @@ def test_no_op_depends_on_the_device_for_its_result(part, sweep):
     [
         ("view_as_complex", "ComplexHalf"),
         ("nn.functional.binary_cross_entropy", "fails first on CUDA"),
-        ("nn.functional.huber_loss", "crash"),
+        ("addr", "crash"),
         ("exp", "devices disagree"),
     ],
 )
