@@ -14,6 +14,12 @@ def parameter(values, grad, device="cpu", dtype=torch.float32):
     return param
 
 
+def counted(function):
+    before = virtual_gpu.counts()
+    function()
+    return virtual_gpu.counts().since(before)
+
+
 @pytest.mark.parametrize(
     ("clip", "lr", "rate"), [(False, 0.5, 0.04), (True, 0.5, 0.08), (True, 0.01, 1.0)]
 )
@@ -61,10 +67,12 @@ def test_a_hundred_tensors_share_their_launches_and_the_host_never_waits():
     inner = torch.optim.SGD([parameter([1.0], [1.0], "cuda") for _ in range(100)], 0.1, 0, 0, 0.1)
     inner.step = lambda: None
     LARC(inner).step()
-    before = virtual_gpu.counts()
-    LARC(inner).step()
-    launches, *others = virtual_gpu.counts().since(before)
-    assert (launches <= 10, others) == (True, [0, 0, 0]), launches
+    # On torch 2.16 a list norm uploads one table, however long the list, and does not wait for it.
+    tensors = inner.param_groups[0]["params"][:1]
+    uploads = counted(lambda: torch._foreach_norm(tensors)).to_device
+    assert uploads <= 1
+    launches, *others = counted(LARC(inner).step)
+    assert (launches <= 10, others) == (True, [0, uploads, 0]), launches
 
 
 def test_a_failed_step_restores_the_weight_decay():
