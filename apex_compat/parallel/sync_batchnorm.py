@@ -11,6 +11,7 @@ from torch import nn
 from apex_compat._kernels.statistics import merge_ranks
 from apex_compat._torch_private import BatchNorm
 from apex_compat.parallel._flat import require_process_group
+from apex_compat.parallel._group_reference import GroupReference
 from apex_compat.parallel._shared_statistics import Normalize, gather_ranks
 
 __all__ = ["SyncBatchNorm", "convert_syncbn_model", "create_syncbn_process_group"]
@@ -105,31 +106,14 @@ class SyncBatchNorm(BatchNorm):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         if self.process_group is not None:
-            state["process_group"] = _GroupReference(self.process_group)
+            remedy = "Set its process_group again after loading."
+            state["process_group"] = GroupReference(self.process_group, "SyncBatchNorm", remedy)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         group = state.get("process_group")
-        self.process_group = group.group if isinstance(group, _GroupReference) else group
-
-
-class _GroupReference:
-    """Lets a copy of a layer share its process group, which cannot be copied or pickled."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
-
-    def __deepcopy__(self, memo: object) -> "_GroupReference":
-        return self
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        warnings.warn(
-            "A process group cannot be pickled, so this SyncBatchNorm will synchronise over all "
-            "ranks once loaded. Set its process_group again after loading.",
-            stacklevel=2,
-        )
-        return type(None), ()
+        self.process_group = group.group if isinstance(group, GroupReference) else group
 
 
 def convert_syncbn_model(

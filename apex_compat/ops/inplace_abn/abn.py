@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from apex_compat._kernels.windows import wide
+from apex_compat.parallel._group_reference import GroupReference
 
 from .. import _checks
 from .._library import no_autocast
 from . import _steps
 from .functions import inplace_abn, inplace_abn_sync
-from .group import GroupReference
 
 __all__ = ["ABN", "InPlaceABN", "InPlaceABNSync"]
 
@@ -191,7 +191,9 @@ class InPlaceABNSync(ABN):
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
         if self.group is not None:
-            state["group"] = GroupReference(self.group)
+            remedy = "Call set_active_group after loading."
+            is_subgroup = self.group is not dist.group.WORLD
+            state["group"] = GroupReference(self.group, "InPlaceABNSync", remedy, warn=is_subgroup)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """The ranks that share statistics, for steps in which some ranks have no data."""
 
-import warnings
 import weakref
 from typing import Any
 
@@ -37,22 +36,3 @@ def set_active_group(module: nn.Module, group: dist.ProcessGroup | None) -> None
     for layer in module.modules():
         if callable(set_group := getattr(layer, "set_group", None)):
             set_group(group)
-
-
-class GroupReference:
-    """Lets a copy of a layer share its process group, which cannot be copied or pickled."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group = group
-
-    def __deepcopy__(self, memo: object) -> "GroupReference":
-        return self
-
-    def __reduce__(self) -> tuple[type[None], tuple[()]]:
-        if self.group is not dist.group.WORLD:
-            warnings.warn(
-                "A process group cannot be pickled, so this InPlaceABNSync will synchronise over "
-                "all ranks once loaded. Call set_active_group after loading.",
-                stacklevel=2,
-            )
-        return type(None), ()
