@@ -11,6 +11,7 @@ __all__ = [
     "bindings",
     "dotted_name",
     "imported_as",
+    "imported_names",
     "is_bound",
     "uses",
     "values_of",
@@ -67,6 +68,13 @@ def imported_as(source: Source, alias: ast.alias) -> str:
     if isinstance(statement, ast.ImportFrom):
         return "." * statement.level + ".".join(filter(None, [statement.module, alias.name]))
     return alias.name if alias.asname else alias.name.partition(".")[0]
+
+
+def imported_names(node: ast.Import | ast.ImportFrom) -> list[str]:
+    """The full dotted names that a statement imports. A relative import gives none."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    return [] if node.level else [f"{node.module}.{alias.name}" for alias in node.names]
 
 
 def dotted_name(source: Source, node: ast.AST, at: ast.AST | None = None) -> str | None:

@@ -37,10 +37,8 @@ _CAUGHT = re.compile(r"\b(ImportError|ModuleNotFoundError|AttributeError|(Base)?
 def names(source: Source, node: ast.Import | ast.ImportFrom | ast.Attribute) -> Results:
     if isinstance(node, ast.Attribute):
         used = _through_attribute(source, node)
-    elif isinstance(node, ast.Import):
-        used = [alias.name for alias in node.names]
     else:
-        used = [] if node.level else [f"{node.module}.{alias.name}" for alias in node.names]
+        used = scopes.imported_names(node)
     for name in used:
         if found := _about(source, name.removesuffix(".*")):
             kind, message = found

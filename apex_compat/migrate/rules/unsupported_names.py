@@ -23,10 +23,8 @@ _OURS = tuple(names.to_apex(extension.ours) for extension in EXTENSIONS.values()
 def unsupported_names(source: Source, node: ast.Import | ast.ImportFrom | ast.Attribute) -> Results:
     if isinstance(node, ast.Attribute):
         used = _used_through_attributes(source, node)
-    elif isinstance(node, ast.Import):
-        used = [alias.name for alias in node.names]
     else:
-        used = [] if node.level else [f"{node.module}.{alias.name}" for alias in node.names]
+        used = scopes.imported_names(node)
     for message in dict.fromkeys(filter(None, map(_problem, used))):
         yield Finding(source.start(node), message)
 
