@@ -12,7 +12,6 @@ __all__ = [
     "dataloader_iterator",
     "dtype_of_storage_class",
     "load_zip",
-    "only_raises",
     "safe_globals",
     "storage_mover",
     "typed",
@@ -25,11 +24,6 @@ __all__ = [
 def dataloader_iterator(dataloader: ModuleType) -> type | None:
     """The base class of DataLoader's iterators, given ``torch.utils.data.dataloader``."""
     return getattr(dataloader, "_BaseDataLoaderIter", None)
-
-
-def only_raises(function: object) -> bool:
-    """Whether this is one of the stubs that torch leaves in place of removed linear algebra."""
-    return getattr(function, "__module__", None) == "torch._linalg_utils"
 
 
 def weights_only_globals() -> dict[str, Any]:

@@ -12,8 +12,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from apex_compat._catalog._torch_private import only_raises
 from apex_compat._catalog.removed import EMPTIED_MODULES, MEMBERS, REMOVED, REMOVED_MODULES, Removed
-from apex_compat._legacy import _torch_private, callers, targets
+from apex_compat._legacy import callers, targets
 from apex_compat._legacy.hooks import Hooks, SearchPath, find_after
 from apex_compat._legacy.notices import Notices
 
@@ -74,7 +75,7 @@ class _Restorer:
         for name, row in REMOVED.items():
             module, _, attribute = name.rpartition(".")
             present = vars(torch).get(attribute)
-            if module == "torch" and (present is None or _torch_private.only_raises(present)):
+            if module == "torch" and (present is None or only_raises(present)):
                 function = self._on_first_call(name, row)
                 for owner in (torch, torch.Tensor) if row.method else (torch,):
                     self.hooks.patch(owner, attribute, function)

@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 from types import ModuleType
 
+from apex_compat._catalog._torch_private import only_raises
 from apex_compat._catalog.libraries import Library
 from apex_compat.migrate.neighbours import module_beside
 
@@ -60,7 +61,7 @@ def _walk(name: str, into_classes: bool = True) -> str | None:
                 value = found[0] if found else importlib.import_module(start)
             except ImportError as error:
                 return start if start.startswith(error.name or start) else None
-        if getattr(value, "__module__", None) == "torch._linalg_utils":  # it only raises
+        if only_raises(value):
             return start
     return None
 
