@@ -1,6 +1,6 @@
-"""The changes that the package makes to someone else's code, kept so that it can be undone.
+"""The patches that this package applies to other code, recorded so that they can be undone.
 
-docs/architecture.md lists the labels, and a test holds it to them.
+docs/architecture.md lists each patch by its label, and a test checks that list.
 """
 
 import functools
@@ -13,7 +13,8 @@ Undo = Callable[[], object]
 
 _ABSENT = object()
 _lock = threading.RLock()
-#: By the id of a patch that was undone while another lay on top: that patch, and what it replaced.
+#: Patches that were undone after a later patch had wrapped them, and so are still installed. Maps
+#: the id of each to (the patch, what it replaced), so that undoing the later one removes both.
 _buried: dict[int, tuple[object, object]] = {}
 
 
@@ -39,7 +40,7 @@ class Patches:
         return {label for label, _ in self._applied.values()}
 
     def add(self, label: str, apply: Callable[[], Undo]) -> None:
-        """Make any change. ``apply`` returns the function that takes it back."""
+        """Call ``apply``, which makes any change and returns a function that undoes it."""
         if label not in self._applied:
             self._applied[label] = label, apply()
 
@@ -102,7 +103,7 @@ SCOPES = Patches()
 
 
 def undo(group: Patches) -> None:
-    """Undo one of the first three groups, and with the last of them `SCOPES`."""
+    """Undo `MODELS`, `HANDLE` or `PROTECTION`. Once none of them is left, undo `SCOPES` too."""
     group.undo()
     if not (MODELS or HANDLE or PROTECTION):
         SCOPES.undo()

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
-#: The 16-bit types, and the complex types made of them. Older releases lack the bf16 one.
+#: The 16-bit types, and the complex types made of them. Older torch has no complex bf16.
 NARROW_DTYPES = (*HALF_DTYPES, torch.complex32, getattr(torch, "bcomplex32", torch.complex32))
 
 

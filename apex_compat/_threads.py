@@ -1,4 +1,4 @@
-"""Running a check where the caller's torch state cannot reach it."""
+"""Running a check in another thread, unaffected by the caller's thread-local torch state."""
 
 import threading
 from collections.abc import Callable

@@ -1,7 +1,8 @@
 """Whether this release of torch has the private names that each feature relies on.
 
-Each is tried once, on a tiny input, whatever the release is called. So a torch that is newer than
-ours works, or loses a feature with a warning, or is refused before anything has changed.
+Each feature is probed once on a tiny input, and the version number plays no part. So on a newer
+torch than we have tested, a feature works, turns off with a warning, or raises before it has
+changed anything.
 
 No probe draws a random number or runs a backward pass, after which a process could not fork.
 """
@@ -28,7 +29,7 @@ FEATURES: list["Feature"] = []
 
 
 class Feature:
-    """Something that we offer, and a probe that returns True if torch lets us."""
+    """A feature of this package, and a probe that returns True if this torch supports it."""
 
     def __init__(self, name: str, probe: Callable[[], object]) -> None:
         self.name, self._probe = name, probe
@@ -53,7 +54,7 @@ class Feature:
         return self.works
 
     def require(self) -> None:
-        """For a feature without which results would be wrong."""
+        """Raise unless it works. For a feature without which results would be wrong."""
         if not self.works:
             raise RuntimeError(f"apex_compat cannot offer {self.name}, because {_cause()}")
 
@@ -81,7 +82,7 @@ def _ones(*shape: int) -> torch.Tensor:
     return torch.ones(shape, dtype=torch.float32, device="cpu")
 
 
-# What we refuse to work without
+# Required features: a failed probe raises
 
 
 @_feature("updates of weights and gradients")
@@ -153,7 +154,7 @@ def listed_hooks() -> object:
     return {module.register_forward_pre_hook(print).id: print} == private.forward_pre_hooks(module)
 
 
-# What turns off
+# Optional features: a failed probe turns the feature off, with a warning
 
 
 @_feature("replay and repair in backward")

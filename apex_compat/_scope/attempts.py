@@ -18,7 +18,7 @@ from apex_compat._scope.widening import may_be_statistics, version
 
 #: Doing one of these twice is the same as doing it once.
 _REPEATABLE = frozenset("resize_ resize_as_ requires_grad_ detach_".split())
-#: The same holds for these, unless the call has read the values that they overwrite.
+#: These can be repeated too, unless the call has read the values that they overwrite.
 _FILLS = frozenset({"fill_", "zero_"})
 _METADATA = frozenset("__get__ dim numel size stride is_contiguous data_ptr".split()) | _REPEATABLE
 _WRITING_OPERATORS = frozenset(
@@ -29,7 +29,7 @@ TENSOR_HOLDERS = (torch.Tensor, list, tuple)
 
 
 class Attempt:
-    """What a call was given, and what it has done so far.
+    """A call's tensor arguments and its side effects so far, recorded in case it must be retried.
 
     Attributes:
         lowered: whether autocast has run one of its ops in half.
@@ -53,7 +53,7 @@ class Attempt:
         self._versions += map(version, tensors)
 
     def include(self, inner: "Attempt") -> None:
-        """Add what a Function did that this call applied."""
+        """Add the side effects of a custom Function that ran inside this call."""
         self._written += inner._written
         self._read |= inner._read
         self._own_generator |= inner._own_generator
@@ -63,7 +63,10 @@ class Attempt:
         return any(tensor.dtype in NARROW_DTYPES for tensor in self._given)
 
     def note_op(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        """Writes through ``.data``, or to a tensor that is no argument, show only here."""
+        """Record what one op read and wrote.
+
+        The arguments' version counters miss writes through ``.data``, and writes to other tensors.
+        """
         in_place = name.endswith("_") and not name.endswith("__") and name not in _REPEATABLE
         operands = _storages(tensors_in((args, kwargs)))
         if name in _FILLS:
@@ -82,12 +85,13 @@ class Attempt:
             self.lowered |= any(t.dtype is torch.float32 and t.dim() for t in tensors_in(args))
 
     def take_back(self, error: BaseException) -> bool:
-        """Undo the call that raised this error. False, with nothing undone, if it cannot be."""
+        """Undo the failed call's side effects. If that is impossible, return False instead."""
         if self._own_generator or state.local.state.effects != self._effects:
             return False
         if list(map(version, self._given)) != self._versions:
             return False
-        # Clearing the call's frames frees its temporaries. A write to anything else has lasted.
+        # Clearing the call's frames frees its temporaries. A written storage that is still alive
+        # after that is a lasting side effect.
         if self._written:
             _clear_frames(error)
         restorable = set(map(id, _storages(tensor for tensor, _ in self._statistics)))
@@ -120,7 +124,7 @@ def _storages(tensors: Iterable[torch.Tensor]) -> list[torch.UntypedStorage]:
 
 
 def _random_states(gpus: Iterable[torch.device]) -> list[Callable[[], object]]:
-    """For each global generator, a function that puts it back to this moment."""
+    """For each global random generator, a function that restores its present state."""
     rewind: list[Callable[[], object]] = [
         partial(torch.set_rng_state, torch.get_rng_state()),
         partial(random.setstate, random.getstate()),

@@ -1,6 +1,6 @@
 """Scopes that the script's own lines open: a ``with`` statement, a method, the rest of the script.
 
-Any of them may last for the whole run, so their first watch has a limit.
+Any of them may stay open for the whole run, so their ops are watched only for a limited time.
 """
 
 import os
@@ -15,7 +15,10 @@ _MAX_LINES = 1024
 
 
 class Block:
-    """Runs code in a scope, watched if this kind of call is new to the scope's site."""
+    """Runs code in a scope, and watches its ops unless the site has settled this kind of call.
+
+    ``kind`` is a key that tells the site's calls apart, such as by their argument types.
+    """
 
     __slots__ = ("_change", "_kind", "_scope", "_site")
 
@@ -56,7 +59,7 @@ class Block:
 
 
 def scope_at(site: Site) -> Scope:
-    """The present scope with another site, and without the watch on the rest of the script."""
+    """The present scope with another site. A watch that `watch_script` began is not inherited."""
     thread = local.state
     from_script = thread.site is not None and thread.site.opener is Opener.SCRIPT
     return Scope(site, thread.region.but(watcher=None) if from_script else thread.region)
@@ -65,7 +68,7 @@ def scope_at(site: Site) -> Scope:
 def site_of_line(key: Hashable, kind: str, opener: Opener = Opener.BLOCK) -> Site:
     """The site of the user's line that is running. ``key`` stands for that line."""
     if key not in log.lines:
-        key = key if len(log.lines) < _MAX_LINES else kind  # a program that makes new code
+        key = key if len(log.lines) < _MAX_LINES else kind  # generated code may add lines forever
     if key not in log.lines:
         log.lines[key] = Site(sites.users_line(), kind, opener)
         log.lines[key].start_watch()
@@ -73,14 +76,14 @@ def site_of_line(key: Hashable, kind: str, opener: Opener = Opener.BLOCK) -> Sit
 
 
 def count_module_call() -> None:
-    """End the first watch of the block that is running, if it has lasted long enough."""
+    """Count a module call, and stop watching the enclosing block if it has reached its limit."""
     site = local.state.site
     if site is not None and site.opener is Opener.BLOCK and not _goes_on(site):
         Change(state.here().but(watcher=None)).apply()
 
 
 def watch_script() -> None:
-    """Watch the script's own ops after a model's call, if this line is new or needed a repair."""
+    """After a model's call, watch the script's ops if the calling line is new or had a repair."""
     site = local.state.site
     if site is None or site.opener is Opener.SCRIPT:
         site = site_of_line(sites.callers(), "the script from this line on", Opener.SCRIPT)
@@ -100,6 +103,6 @@ def _goes_on(site: Site) -> bool:
     return site.count_call() or refusals.repair_mode() == "always"
 
 
-# A data loader's worker would never call the model again, and so be watched for good.
+# A forked DataLoader worker never calls the model, so nothing else would end its watch.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=leave_script)

@@ -1,6 +1,6 @@
-"""Keeping watchers and the user's autocast scope out of compiled code.
+"""Turning off op watching, and the scope of the user's own autocast, inside compiled code.
 
-A mode that is on for the first call only would make torch.compile compile everything twice.
+A torch function mode that is on only for the first call would make torch.compile compile twice.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """Running a custom autograd Function again in fp32 when it refuses its dtypes.
 
-A Function is *tried* when its scope is watched, or its arguments are of a new kind. Only then is
-enough noted to take the call back. At other times it runs directly.
+A call is *tried* if its side effects are recorded, so that it can be undone and retried. That is
+done when its scope is watched, when its arguments have new types, dtypes or flags, and once the
+Function has needed a repair. Other calls run directly.
 """
 
 from collections.abc import Callable, Hashable
@@ -29,10 +30,11 @@ class Habits:
     """What has been seen of one Function class.
 
     Attributes:
-        settled: the (phase, kind of arguments) that were tried and needed no repair.
-        repaired: whether any try has needed one.
+        settled: each ("forward" or "backward", `_kind_of` the arguments) that has been tried.
+        repaired: whether any call has needed a repair. If so, ``settled`` is ignored.
         lowered: whether autocast has run an op of its ``forward`` in half.
-        recomputes: whether its ``backward`` has needed the user's autocast. None until one has run.
+        recomputes: whether replay has turned the user's autocast on in its ``backward``. None until
+            ``backward`` has run.
     """
 
     settled: set[Hashable] = field(default_factory=set)
@@ -47,7 +49,7 @@ class Habits:
 
 
 def saved_tensors(unpack: Callable[[Any], tuple[Any, ...]]) -> property:
-    """``ctx.saved_tensors``, kept for a retry: a checkpoint lets them be unpacked only once."""
+    """``ctx.saved_tensors``, cached for a retry, since a checkpoint allows only one unpacking."""
     return property(lambda ctx: _kept(ctx, unpack) if _ATTEMPT in vars(ctx) else unpack(ctx))
 
 
@@ -55,7 +57,8 @@ def _kept(ctx: Any, unpack: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]
     attributes = vars(ctx)
     if _SAVED not in attributes:
         thread = state.local.state
-        # Whatever unpacking recomputes will not run again, so it is no part of the attempt.
+        # Unpacking may recompute a checkpoint. A retry uses the cached result, so the side effects
+        # of that recomputation must not count against the attempt.
         effects, attempt, thread.attempt = thread.effects, thread.attempt, None
         try:
             attributes[_SAVED] = unpack(ctx)
@@ -86,7 +89,8 @@ def forward(
         wide_args, wide_kwargs = widened((args, kwargs))
         result = state.here().without_autocast().run(run, *wide_args, **wide_kwargs)
         result = widened.write_back(result, getattr(ctx, DIRTY) or ())
-        # Save the inputs themselves: they take half the memory, and keep double backward whole.
+        # Save the half inputs in place of their fp32 copies. They take half the memory, and double
+        # backward needs their link to the graph.
         for name in (TO_SAVE, DIRTY):
             if tensors := getattr(ctx, name):
                 setattr(ctx, name, tuple(map(widened.original, tensors)))
@@ -98,7 +102,7 @@ def forward(
 
 
 def backward(function: type, habits: Habits, ctx: Any, run: Callable[..., Any], grads: Any) -> Any:
-    """Call ``run``, its ``backward``, and if need be again with all its tensors in fp32."""
+    """Call ``run``, the Function's ``backward``, and if need be again with fp32 tensors."""
     attributes = vars(ctx)
     kind = attributes.get(_KIND)
     if _FORWARD_WAS_FP32 not in attributes and _is_settled(habits, ("backward", kind)):

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-#: The dead line puts the original's free variables in the closure, where TorchScript looks.
+#: The `if False` line puts the original's free variables in the closure, where TorchScript looks.
 _TEMPLATE = """\
 def make(_amp_function, _amp_call, {free}):
     def method({parameters}):
@@ -26,9 +26,10 @@ def make(_amp_function, _amp_call, {free}):
 
 
 def lookalike(function: Any, attribute: str, call: Callable[..., Any]) -> Any:
-    """A function like this one, which goes through ``call`` for an instance with that attribute.
+    """A wrapper of the method ``function``, with the same signature, globals and closure.
 
-    It returns ``call(value of the attribute, function, self, args, kwargs)``.
+    If ``self`` has ``attribute`` and its value is not None, the wrapper returns
+    ``call(that value, function, self, args, kwargs)``. Otherwise it calls ``function``.
     """
     generator = inspect.isgeneratorfunction(function)
     template = _compiled(attribute, generator, *_signature(function.__code__))

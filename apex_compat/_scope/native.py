@@ -1,4 +1,7 @@
-"""Opening a scope in the user's own ``torch.autocast``, and resuming it where grad mode goes on."""
+"""Opening a scope in the user's own ``torch.autocast`` block.
+
+During backward, that autocast is turned on again when code enables grad mode to recompute.
+"""
 
 import functools
 import sys
@@ -15,14 +18,18 @@ from apex_compat._scope.blocks import Block
 from apex_compat._scope.state import Change, Replay, local
 from apex_compat._threads import is_isolated
 
-#: What to do, given a context manager of torch's that has just been entered.
+#: Gets a torch context manager that was just entered, and returns what to enter with it, if any.
 Follower = Callable[[Any], Block | Change | None]
 
 _uncompiled = functools.cache(torch.compiler.disable)
 
 
 def install(on_first_use: Callable[[], None]) -> None:
-    """``on_first_use`` is called before a scope opens: a script with no autocast pays nothing."""
+    """Patch ``torch.autocast``.
+
+    ``on_first_use`` applies the other patches just before a scope opens, so that a script with no
+    autocast is not slowed by them.
+    """
     _follow(torch.autocast, functools.partial(_autocast_entered, on_first_use))
 
 
@@ -33,7 +40,7 @@ def follow_grad_mode() -> None:
 
 def _autocast_entered(on_first_use: Callable[[], None], autocast: Any) -> Block | Change | None:
     region = local.state.region
-    if region.replay is not None:  # from here on, the code says which precision it wants
+    if region.replay is not None:  # the code sets autocast itself, so replay must not
         return Change(state.here().but(replay=Replay(region.replay.autocast, pending=False)))
     if region.native:
         island = not _torch_private.any_autocast_enabled()
@@ -51,9 +58,10 @@ def _autocast_entered(on_first_use: Callable[[], None], autocast: Any) -> Block 
         site = blocks.site_of_line(sites.callers(), "torch.autocast block")
         scope = blocks.scope_at(site).but(native=True, device_type=autocast.device)
         return Block(scope, torch.is_grad_enabled())
-    if not torch.is_grad_enabled():  # a derivative under custom_bwd
+    if not torch.is_grad_enabled():  # a hand-written derivative under custom_bwd
         return None
-    # A checkpoint whose forward pass needed no repair. Functions inside it still need a scope.
+    # torch is recomputing a checkpoint whose forward pass needed no repair, and so stored no scope.
+    # Custom Functions inside it still need one.
     site = blocks.site_of_line("recomputation", "recomputation")
     return Change(blocks.scope_at(site).but(native=True, device_type=autocast.device))
 
@@ -112,7 +120,7 @@ def _begin(manager: object, follower: Follower) -> None:
 
 
 def _end(manager: object, error: tuple[Any, ...]) -> None:
-    """Also ends the blocks that began later and were never left, as in a paused generator."""
+    """Leave this manager's block, and later ones that are still open, as in a paused generator."""
     followed = local.state.blocks
     if any(each is manager for each, _ in followed):
         while followed:
@@ -124,6 +132,6 @@ def _end(manager: object, error: tuple[Any, ...]) -> None:
 
 
 def leave_all() -> None:
-    """Close this thread's scopes, for when the patches go while a block is open."""
+    """Close this thread's scopes. Needed if the patches are undone inside an autocast block."""
     if followed := local.state.blocks:
         _end(followed[0][0], (None, None, None))

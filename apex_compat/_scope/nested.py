@@ -24,8 +24,8 @@ class Mapper:
     """Rebuilds a value with ``convert`` applied to each tensor in it.
 
     With ``to_dtype``, an object of the user's own that has a ``to`` method is cast through it, as
-    apex did. A mapping's or a module's ``to`` is never called: one tends to expect a device, and
-    the other works in place.
+    apex did. The ``to`` of a mapping is never called, since it tends to expect a device. Nor is
+    that of a module, which would cast the module in place.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Mapper:
         return value
 
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """A call's arguments, more cheaply than as one nested value."""
+        """Convert a call's arguments. This is faster than ``self((args, kwargs))``."""
         return tuple([self(arg) for arg in args]), {key: self(arg) for key, arg in kwargs.items()}
 
     def write_back(self) -> None:
@@ -123,7 +123,7 @@ class Mapper:
         return clone
 
     def _traceable(self, value: Any) -> Any:
-        """`_copied` through constructors: torch.compile traces neither ``id`` nor ``copy``."""
+        """Like `_copied`, by constructors, since torch.compile cannot trace ``id`` or ``copy``."""
         if _is_dataclass(value):
             names = [field.name for field in dataclasses.fields(value) if field.init]
             casts, fields = self._casts, {name: self(getattr(value, name)) for name in names}
@@ -147,7 +147,7 @@ def _shallow_copy(value: Any) -> Any:
     ordered = isinstance(value, (OrderedDict, defaultdict))
     if not isinstance(value, dict) or ordered or not hasattr(type(value), "__getattr__"):
         return copy.copy(value)
-    # A dict that serves its keys as attributes tends to mislead the copy protocol.
+    # In a dict that exposes its keys as attributes, __getattr__ tends to break copy.copy.
     clone = dict.__new__(type(value))
     dict.update(clone, value)
     if type(value).__dictoffset__:

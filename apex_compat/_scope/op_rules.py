@@ -1,6 +1,6 @@
 """What happens to the few ops that torch gets wrong in 16 bits, with or without autocast.
 
-Each rule is called in place of its op, with the op first.
+Each rule is called in place of its op, as ``rule(op, *args, **kwargs)``.
 """
 
 import functools
@@ -38,7 +38,7 @@ def in_fp32(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def through_fp32(op: Any, first: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For an op that lacks a half kernel on one device. The result is what such a kernel gives."""
+    """Compute in fp32 and round back to half, for an op that lacks a half kernel on some device."""
     dtypes = (arg.dtype for arg in (first, *args) if isinstance(arg, Tensor))
     dtype = functools.reduce(torch.promote_types, dtypes)
     result: Tensor = in_fp32(op, first, *args, **kwargs)
@@ -55,7 +55,7 @@ def widest(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def norm(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The CPU normalizes half inputs with fp32 weights, and gives half. CUDA refuses them."""
+    """Normalize a half input with fp32 weights and return half, as the CPU does. CUDA raises."""
     if x.dtype not in HALF_DTYPES or not is_mixed(args) or _is_autocast(x):
         return op(x, *args, **kwargs)
     result = in_fp32(op, x, *args, **kwargs)
@@ -80,7 +80,10 @@ def in_fp32_under_autocast(op: Any, first: Tensor, *args: Any, **kwargs: Any) ->
 
 
 def in_place_within_range(op: Any, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Its out-of-place form gives fp32, but this one has to store fp16. apex refused it."""
+    """Run an in-place op such as ``exp_`` on fp16, and raise if the result overflows.
+
+    The out-of-place op returns fp32, but this one must store fp16. apex always raised here.
+    """
     amps = state.local.state.region.dtype is torch.float16 and _is_autocast(target)
     if amps and target.dtype is torch.float16 and not _is_capturing(target):
         with torch.no_grad():
@@ -110,7 +113,8 @@ def cudnn_recurrent(op: Any, x: Tensor, weights: list[Tensor], stride: int, *res
     if not _is_autocast(x) or torch.get_autocast_dtype("cuda") is not torch.bfloat16:
         return op(x, weights, stride, *rest)
     flat, h, c, *options = rest
-    # torch has chosen cuDNN for the input's dtype, which tells whether this GPU's can do bf16.
+    # torch has chosen cuDNN by the input's dtype. So only a bf16 input shows that cuDNN supports
+    # bf16 on this GPU, and other inputs run in fp32.
     dtype = torch.float32 if x.dtype is torch.float16 else x.dtype
     x, h, c = each([x, h, c], lambda tensor: tensor.to(dtype))
     with state.Change(state.Scope.current("cuda").without_autocast()):

@@ -1,6 +1,6 @@
 """The op table: which ops amp casts besides those that autocast does.
 
-Each row becomes a kernel of the dispatcher, so other ops pay nothing.
+Each listed op gets a kernel in torch's dispatcher, so other ops are not slowed down.
 """
 
 import functools
@@ -46,8 +46,8 @@ WIDEST = """
 
 _FFTS = [f"fft_{kind}fft{dims}" for kind in ("", *"i r ir h ih".split()) for dims in ("", "2", "n")]
 
-# The rows above apply at O1 and O4, on a device whose autocast lacks them. The rules below come
-# before autocast's own, on every device.
+# The lists above apply at O1 and O4, where the device's autocast has no cast for the op. The rules
+# below run before autocast, on every device.
 Rules = dict[Callable[..., Any], list[str]]
 
 RULES: Rules = {
@@ -57,8 +57,8 @@ RULES: Rules = {
     op_rules.in_place_through_fp32: "addr_ igamma_ igammac_".split(),
     op_rules.in_fp32_under_autocast: [
         "binary_cross_entropy",  # CUDA's autocast refuses it even in fp32
-        "grid_sampler",  # and leaves its coordinates in half
-        "linalg_matrix_norm",  # and hands it a half matrix to decompose
+        "grid_sampler",  # CUDA's autocast leaves its coordinates in half
+        "linalg_matrix_norm",  # CUDA's autocast gives it a half matrix to decompose
     ],
     op_rules.in_place_within_range: """
         cosh_ cumprod_ cumsum_ exp_ expm1_ pow_ reciprocal_ rsqrt_ sinh_ tan_
@@ -67,11 +67,11 @@ RULES: Rules = {
     op_rules.embedding_bag: ["embedding_bag"],
 }
 
-#: Autocast sees to these, so only a process with a half model pays for them.
+#: Autocast already handles these ops, so the rules are registered only for a half-precision model.
 RULES_WITHOUT_AUTOCAST: Rules = {
     op_rules.attention: ["scaled_dot_product_attention"],
     op_rules.norm: "group_norm layer_norm native_group_norm native_layer_norm".split(),
-    # Forward takes mixed operands, and backward, which nothing can repair, refuses them.
+    # These accept mixed operands in forward, and raise in backward, where repair cannot act.
     op_rules.widest: """
         addr fractional_max_pool2d fractional_max_pool3d huber_loss mse_loss smooth_l1_loss
     """.split(),
@@ -95,7 +95,7 @@ def _library(register: Callable[..., None], *args: Any) -> Callable[[], Undo]:
     def apply() -> Undo:
         libraries = [torch.library.Library("aten", "IMPL")]
         register(libraries[0], *args)
-        return libraries.clear  # its kernels go when the library does
+        return libraries.clear  # freeing the library unregisters its kernels
 
     return apply
 

@@ -1,4 +1,4 @@
-"""Telling an error about dtypes from any other, and what we say about it."""
+"""Recognising errors about dtypes, and the warnings and advice that we give for them."""
 
 import os
 import re
@@ -28,7 +28,7 @@ _ABOUT_DTYPES = re.compile(
     rf"{_HALF}|{_WANTS_FLOAT}|Float(Tensor|Type)?\b|(?i:dtype|scalar.?type|same type)"
 )
 _OTHER_DTYPE = re.compile(r"(?i)\b(long|double|u?int\d*|bool|byte|float64)(tensor)?\b")
-#: These errors print a dtype, and are about arguments, shapes, devices, edits or values.
+#: These errors mention a dtype, but are about arguments, shapes, devices, in-place edits or values.
 _ONLY_MENTIONS = re.compile(
     r"combination of arguments|Tensor\{|(?=.*\.cuda\.Half)(?=.*torch\.Half)"
     r"|modified by an inplace operation|\btensor\("
@@ -46,7 +46,7 @@ def repair_mode() -> str:
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether this error may be about dtypes, and no inner call has given up on it already."""
+    """Whether this error may be about dtypes, and `explain` has not already added advice to it."""
     text = _text(error)
     if isinstance(error, torch.cuda.OutOfMemoryError) or "out of memory" in text or MARK in text:
         return False
@@ -54,12 +54,12 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def rule_out(error: BaseException) -> None:
-    """Note that fp32 does not cure this error, so that it passes on untouched."""
+    """Mark an error that fp32 does not fix, so that no advice about dtypes is added to it."""
     vars(error)[_RULED_OUT] = True
 
 
 def explain(error: BaseException, site: Site, reason: str = "") -> None:
-    """Add the cause and the fix to an error that is leaving a site, if half precision caused it."""
+    """Add the cause and the fix to an error raised in a site, if half precision caused it."""
     if not _is_about_half(error):
         return
     region = state.local.state.region

@@ -18,7 +18,7 @@ from apex_compat._scope.widening import Widened
 
 #: These run arbitrary code, with effects that a second attempt would repeat.
 _NEVER_RETRIED = frozenset({"backward", "grad", "apply_", "map_", "map2_", "__set__"})
-#: Forward takes a half and an fp32 operand, and backward, which nothing can repair, refuses them.
+#: These accept a half and an fp32 operand in forward, and raise in backward, too late for a repair.
 _REFUSED_IN_BACKWARD = frozenset({"huber_loss", "mse_loss", "smooth_l1_loss"})
 #: torch's own Python functions that may draw random numbers before they refuse.
 _DRAW_FIRST = frozenset(
@@ -27,7 +27,7 @@ _DRAW_FIRST = frozenset(
 
 
 class _Watcher(TorchFunctionMode):
-    """The torch function mode that repairs. It retries one op, and so none of the user's code."""
+    """The torch function mode that repairs. It retries only the failed op, not the user's code."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -40,8 +40,8 @@ class _Watcher(TorchFunctionMode):
         try:
             if name in _REFUSED_IN_BACKWARD and not thread.region.half:
                 _check_operands(args)
-            # This try is made even for an op that is known to fail. It may save tensors, and a
-            # checkpoint needs its recomputation to save the same sequence as its forward pass.
+            # Call the op in half even if it is known to fail. The failed call may save tensors, and
+            # a checkpoint needs its recomputation to save the same ones as its forward pass.
             result = func(*args, **kwargs)  # your op: apex_compat only passes it on
         except refusals.ERRORS as error:
             if thread.site is None or not _can_retry(name, args, kwargs, error, attempt):
@@ -120,7 +120,7 @@ def watched(scope: Scope) -> Scope:
 
 
 def settle(site: Site, kind: Hashable) -> None:
-    """After a watched call: if it needed no repair, the next of its kind is not watched."""
+    """Call after a watched call. Unless the site needed a repair, stop watching such calls."""
     if not (site.needs_watch or torch.jit.is_tracing() or refusals.repair_mode() == "always"):
         site.settled.add(kind)
 

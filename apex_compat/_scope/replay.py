@@ -4,8 +4,9 @@ Recomputation starts from one of two places, and each gets the scope that it was
 backward of a custom Function, or a saved-tensor hook. The code that follows then sets up its own
 fp32 islands again, exactly as it did in forward.
 
-In amp's scopes all of that code runs under autocast, as it did under apex. In the user's own
-autocast, a hand-written derivative must keep its bits. So there autocast stays off until `resumed`.
+For a scope that amp opened, all of that code runs with amp's casts, as it did under apex. For the
+user's own autocast, the results of a hand-written derivative must not change. So there autocast
+stays off until the code starts to recompute, and `resumed` then turns it on.
 """
 
 import functools
@@ -27,12 +28,12 @@ from apex_compat._scope.state import Replay, Scope, local
 from apex_compat._torch_private import UNPACK_HOOK, function_of
 
 _SCOPE, _HABITS = "_amp_scope", "_amp_habits"
-#: Functions that see to their own dtypes, such as torch.compile's.
+#: Functions from these packages handle their dtypes themselves, as torch.compile's do.
 _SELF_SUFFICIENT = ("torch.", "apex_compat.")
-#: These restore autocast by themselves, but not the rest of a scope.
+#: torch's checkpoints restore autocast by themselves, but not the rest of a scope.
 _CHECKPOINTS = "torch.utils.checkpoint"
 
-#: The context classes that we have changed. A script may define a Function in each step.
+#: The context classes that we have patched. Weak, since a script may define a Function every step.
 _prepared: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
@@ -54,7 +55,7 @@ def resumed(scope: Scope) -> Scope:
 
 
 def _for_backward(scope: Scope, pending: bool) -> Scope:
-    """The scope in which to run what backward does for code that ran in this one."""
+    """The scope for the backward of code whose forward ran in ``scope``."""
     assert scope.autocast is not None
     if scope.region.half or scope.region.dtype is not None:
         return scope
@@ -65,7 +66,7 @@ def _for_backward(scope: Scope, pending: bool) -> Scope:
 
 
 def _needs_no_scope(region: state.Region) -> bool:
-    """Whether autocast's own state is all there is to restore, as in a healthy torch.amp step."""
+    """Whether only torch's autocast state needs restoring, as in an unwatched torch.amp step."""
     return not (region.half or region.paused or region.dtype or region.watcher)
 
 
@@ -100,7 +101,10 @@ def _run_backward(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _init_context(ctx: Any, *_: Any) -> None:
-    """torch builds a context just before each ``forward``, however ``apply`` was reached."""
+    """Notice a custom Function that is about to run in a scope.
+
+    torch builds a context just before each ``forward``, even if the caller saved ``apply`` earlier.
+    """
     thread = local.state
     if thread.site is None and (thread.region is state.OUTSIDE or thread.region.compiled):
         return

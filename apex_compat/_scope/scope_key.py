@@ -1,7 +1,7 @@
-"""A dispatch key that only the ops inside our own regions visit.
+"""A dispatch key that is on only inside an initialized model, ``amp.autocast`` or ``amp.init``.
 
 A kernel under it runs before autocast, on any device, and whether autocast is on or not. Ops with
-no such kernel pay nothing, and neither does any op outside a region.
+no such kernel are not slowed down, and neither is any op while the key is off.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _key: Any = None
 
 
 def register(library: torch.library.Library, op: Any, rule: Callable[..., Any]) -> None:
-    """Inside our regions, have ``rule(op, *args, **kwargs)`` answer for the op."""
+    """While the key is on, call ``rule(op, *args, **kwargs)`` in place of the op."""
     global _fallback, _key
     if _fallback is None:
         _fallback = torch.library.Library("_", "IMPL")
@@ -33,6 +33,6 @@ def register(library: torch.library.Library, op: Any, rule: Callable[..., Any]) 
 
 
 def turn(on: bool) -> None:
-    """Set whether this thread's ops visit the key."""
+    """Turn the key on or off in this thread."""
     if _key is not None:
         _torch_private.include_key(_key, on)

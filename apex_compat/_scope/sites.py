@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import torch
 
 MAX_REPAIRS = 256
-#: A scope that may last for the whole run is watched for this many backward passes, or if it has
-#: none, for this many module calls.
+#: A scope that may stay open for the whole run is watched for this many backward passes, or this
+#: many model calls without grad mode, whichever comes first.
 _WATCHED_PASSES, _WATCHED_CALLS = 2, 256
 _MAX_KINDS_OF_CALL = 64
 _CALLERS = 10
@@ -29,11 +29,13 @@ class Site:
     Attributes:
         name: such as ``Net.encoder.0``, or a file and line.
         kind: a module's class name, or what the line does.
-        settled: the kinds of call that were watched once and needed no repair.
+        settled: a key for each kind of call that was watched once and needed no repair. Calls
+            differ in kind by train or eval mode, argument types and the like.
         needs_watch: whether an op in its own code had to be repaired.
         fp32_functions: the (Function class, "forward" or "backward") that go straight to fp32.
         output_dtypes: the floating types that it returned while watched.
-        watch_ends, calls_left: when its present watch has lasted long enough.
+        watch_ends: the value of ``log.passes`` at which watching stops.
+        calls_left: how many more model calls without grad mode are watched.
     """
 
     name: str
@@ -76,7 +78,7 @@ class Repair:
 
 
 class Log:
-    """What all threads have learned.
+    """The repairs, warnings and sites that all threads share.
 
     Attributes:
         passes: how many backward passes have ended, not counting those inside another.
@@ -97,7 +99,7 @@ log = Log()
 
 
 def callers() -> int:
-    """A hash of the lines that led here, so that a helper's callers are told apart."""
+    """A hash of the call stack, so that calls of one helper from different lines are told apart."""
     frame, places = sys._getframe(2), []
     for _ in range(_CALLERS):
         places += [id(frame.f_code), frame.f_lasti]

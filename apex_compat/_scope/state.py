@@ -1,4 +1,4 @@
-"""A thread's cast state: reading it, and running code in another one."""
+"""A thread's cast state: reading it, and running code under a different state."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from apex_compat._scope.sites import Site
 
 
 class Autocast(NamedTuple):
-    """torch's autocast settings for a region's device, and for CUDA if that is another.
+    """torch's autocast settings for a region's device.
 
-    A model that starts on the CPU may go on to a GPU, so there both count.
+    For the CPU they include CUDA's if there is a GPU, since a model may move its tensors there.
     """
 
     device_type: str
@@ -36,7 +36,7 @@ class Autocast(NamedTuple):
     @classmethod
     @functools.cache
     def on(cls, device_type: str, dtype: torch.dtype) -> Autocast:
-        """With the weight cache off.
+        """Settings that turn autocast on, with its weight cache off.
 
         The cache misses edits of a weight, and a copy cached under ``no_grad`` cuts the gradient
         of later uses.
@@ -60,19 +60,20 @@ class Autocast(NamedTuple):
 
 @functools.cache
 def _with_cuda(device_type: str) -> tuple[str, ...]:
-    # Counting asks NVML. `is_available` would start the driver, after which a fork cannot use it.
+    # `device_count` only asks NVML. `is_available` would start the driver, after which a forked
+    # child could not use CUDA.
     has_gpu = device_type == "cpu" and torch.cuda.device_count() > 0
     return (device_type, "cuda") if has_gpu else (device_type,)
 
 
 class Replay(NamedTuple):
-    """A backward pass is running code that belongs to the user's own autocast.
+    """Set while backward runs code whose forward pass ran under the user's own autocast.
 
     Attributes:
-        autocast: what to turn on for a recomputation.
-        pending: whether turning grad mode on does that. It does not once the code has entered an
-            autocast of its own.
-        imposed: whether it is on because of us.
+        autocast: the forward pass's settings, to apply for a recomputation.
+        pending: whether enabling grad mode will apply them. False once the code has entered an
+            autocast block of its own.
+        imposed: whether we have applied them.
     """
 
     autocast: Autocast
@@ -81,16 +82,16 @@ class Replay(NamedTuple):
 
 
 class Region(NamedTuple):
-    """What a scope asks of the code that is running.
+    """Our part of a scope: the settings that torch's autocast state does not hold.
 
     Attributes:
-        device_type: whose autocast state matters here.
-        dtype: what amp turned autocast on in, or None. An fp32 island does not change it.
+        device_type: the device whose autocast settings are read and changed.
+        dtype: the dtype of amp's autocast, or None. An fp32 island does not change it.
         half: inside an initialized model or ``amp.autocast``, where `scope_key` is on.
         paused: inside ``disable_casts`` or a ``keep_fp32`` module.
         native: inside the user's own autocast, under ``protect``.
-        island: where the user has turned that autocast off again.
-        replay: set during a native scope's backward pass.
+        island: inside a nested block that turns the user's autocast off.
+        replay: set during the backward pass of code that ran under the user's autocast.
         watcher: the mode that repairs ops, while they are watched.
         probing: whether modules look for the first output that is not finite.
         compiled: inside what ``torch.compile`` returned.
@@ -126,13 +127,14 @@ class ThreadState:
     """One thread's innermost scope, and what the code in it has done.
 
     Attributes:
-        effects: counts module calls and backward passes. Code that moved it cannot be retried.
+        effects: counts module calls and backward passes. A call that made any is not retried.
         repairs, replays: count the ops that were repaired, and the times that we turned on the
             user's autocast.
         attempt: the call of a custom Function that is being tried, if any.
         new_context: a custom Function's context, between its creation and its ``forward``.
-        blocks: the ``with`` statements of torch's that we follow, each with what to do at its end.
-        forward_pass: tells outermost module calls apart.
+        blocks: the open autocast and grad-mode context managers, each with the scope change to undo
+            when it exits.
+        forward_pass: a number that identifies the present outermost module call.
     """
 
     def __init__(self) -> None:
@@ -152,12 +154,13 @@ class _Local(threading.local):
 
 
 local = _Local()
-#: The threads that are in a watch, an island or a replay of the user's own autocast.
+#: The threads whose module calls must take `protect`'s slow path: under the user's own autocast,
+#: they are being watched, have turned it off, or are replaying.
 alert: set[ThreadState] = set()
 
 
 class Scope(NamedTuple):
-    """All that decides an op's dtype, as a value. With no ``autocast``, torch's is left alone."""
+    """All that decides an op's dtype, as a value. ``autocast=None`` leaves torch's as it is."""
 
     site: Site | None
     region: Region
@@ -211,7 +214,7 @@ def here() -> Scope:
 
 
 class Change:
-    """The move from the present scope to another. Undoing it is safe at any point, and twice."""
+    """The move from the present scope to another. `undo` is safe at any point, even twice."""
 
     __slots__ = ("_after", "_attempt", "_before", "_had_mode")
 
@@ -264,7 +267,7 @@ def _enter(scope: Scope) -> None:
     replay, region = thread.region.replay, scope.region
     thread.site, thread.region = scope.site, region
     if region.replay is not replay and any(r and r.imposed for r in (replay, region.replay)):
-        torch.clear_autocast_cache()  # no torch.autocast block ends here to do it
+        torch.clear_autocast_cache()  # replay has no torch.autocast.__exit__ to clear it
     if region.native and (region.watcher or region.island or region.replay):
         alert.add(thread)
     elif alert:

@@ -12,13 +12,13 @@ from apex_compat._scope.nested import Mapper, saturated, widen
 
 
 def may_be_state(tensor: Tensor) -> bool:
-    """A Function may update a buffer or a weight through ``.data``, which moves no version."""
+    """Whether it may be a buffer or a weight, which a Function can edit unseen via ``.data``."""
     dense = tensor.layout is torch.strided and not tensor.is_nested and 0 not in tensor.stride()
     return dense and tensor.is_leaf and not tensor.is_inference()
 
 
 def may_be_statistics(tensor: Tensor) -> bool:
-    """torch's kernels update running statistics without moving a version counter."""
+    """Whether it may be a running statistic, which torch updates without changing its version."""
     return may_be_state(tensor) and tensor.dim() == 1 and not tensor.requires_grad
 
 
@@ -30,15 +30,16 @@ class _Copy(NamedTuple):
     original: Tensor
     wide: Tensor
     version: int | None
-    #: The original's values, where a write to ``wide`` may show in nothing else.
+    #: A copy of the original's values, to detect writes to ``wide`` that do not change its version.
     values: Tensor | None
 
 
 class Widened:
-    """fp32 copies of the half tensors of one call, and the way back from them.
+    """fp32 copies of the half tensors of one call, and copying writes to them back.
 
     Args:
-        compared: picks the tensors that the call may write to without moving their version.
+        compared: picks the tensors that the call may write to without changing their version
+            counter. Writes to those are found by comparing values.
     """
 
     def __init__(self, compared: Callable[[Tensor], bool] = may_be_statistics) -> None:
@@ -53,10 +54,10 @@ class Widened:
         return self._originals.get(id(value), value)
 
     def write_back(self, result: Any, also: Sequence[Tensor] = (), saturate: bool = False) -> Any:
-        """Repeat in-place writes on the originals, which take their copies' place in ``result``.
+        """Copy in-place writes to the originals, which replace those copies in ``result``.
 
         Args:
-            also: copies known to be written although their version has not moved.
+            also: copies known to be written although their version counter has not changed.
             saturate: store the largest finite value where a finite one is out of range.
         """
         written = {}
@@ -65,7 +66,7 @@ class Widened:
                 source = saturated(wide, original.dtype) if saturate else wide
                 written[id(wide)] = original.copy_(source)
             elif values is not None and wide.shape == original.shape:
-                # Only what changed, since the call may also have written to the original itself.
+                # Copy only changed elements: the call may also have written to the original itself.
                 original.data.copy_(torch.where(wide.data != values, wide.data, original.data))
         return Mapper(lambda tensor: written.get(id(tensor), tensor))(result)
 

@@ -8,7 +8,7 @@ optimizer.step()
 
 from apex_compat.amp import amp, frontend, handle, lists, opt, scaler
 
-# As in apex, the object hides the module of the same name.
+# As in apex, `amp._amp_state` is the state object, which shadows the module of that name.
 from apex_compat.amp._amp_state import _amp_state, master_params
 from apex_compat.amp._control import autocast, keep_fp32, restore
 from apex_compat.amp._report import Report, report

@@ -16,7 +16,7 @@ from apex_compat._update.journal import ScaleHistory
 from apex_compat._update.stepper import Stepper
 from apex_compat.amp._clipping import ClippingWatch
 
-#: From the usual start, this many halvings take the scale to where fp16 holds no gradient.
+#: After this many halvings from 65536, the scale is so low that fp16 gradients underflow to zero.
 _HOPELESS_OVERFLOWS = 40
 _MAX_NODES = 64
 _RESHAPES = ("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Slice", "Permute", "Transpose")
@@ -27,7 +27,7 @@ _NO_WEIGHTS = (
 
 
 class Advice:
-    """Watches passes and steps, and changes nothing in them.
+    """Inspects backward passes and optimizer steps for common mistakes. It only warns.
 
     Attributes:
         latest: the last explanation of non-finite losses or gradients, for the report.
@@ -57,7 +57,8 @@ class Advice:
                 )
         elif count == 1:
             process.probe = process.probe or NonFiniteProbe()
-        # On a GPU, news of several passes may arrive before the probe has seen a single one.
+        # On a GPU, the results of several passes may reach the host before the probe has seen a
+        # forward pass. Wait longer in that case.
         elif process.probe and count > BAD_LOSSES_TOLERATED * (
             1 if process.probe.has_looked else 2
         ):
@@ -90,7 +91,7 @@ class Advice:
                 )
 
     def after_backward(self, steppers: Sequence[Stepper]) -> None:
-        """At the end of the block, before unscaling."""
+        """Call at the end of a ``scale_loss`` block, before the gradients are unscaled."""
         for stepper, watch in list(self._watches.items()):
             if stepper in steppers:
                 watch.look(stepper)
@@ -117,14 +118,17 @@ class Advice:
             )
 
     def check_flat_buffers(self, weights: Iterable[torch.Tensor], held: list[torch.Tensor]) -> None:
-        """Call before the cast, which parts the weights from a buffer that they are views of."""
+        """Warn if the optimizers hold only a flat buffer of which the weights are views.
+
+        Call before the model is cast, after which the weights no longer share that memory.
+        """
         weights, ids = list(weights), set(map(id, held))
         loose = {_memory(weight) for weight in weights if id(weight) not in ids} - {0}
         if ids.isdisjoint(map(id, weights)) and not loose.isdisjoint(map(_memory, held)):
             self._warn(_NO_WEIGHTS)
 
     def check_eps(self, optimizer: Any) -> None:
-        """For an optimizer that keeps fp16 state for fp16 weights."""
+        """Warn if ``eps`` rounds to 0 in an optimizer that keeps fp16 state for fp16 weights."""
         for group in optimizer.param_groups:
             eps = group.get("eps")
             lost = isinstance(eps, float) and eps > 0 and torch.tensor(eps).half().item() == 0
@@ -136,7 +140,7 @@ class Advice:
                 )
 
     def check_bf16_option(self, obstacle: str) -> None:
-        """For a script that is about to train in another dtype."""
+        """Warn if ``--bf16`` was given. Call when the script is about to train in another dtype."""
         if os.environ.get("APEX_COMPAT_BF16") == "1":
             self._warn(f"--bf16 (APEX_COMPAT_BF16=1) has no effect, because {obstacle}")
 
@@ -161,7 +165,10 @@ def _memory(tensor: torch.Tensor) -> int:
 
 
 def _in_a_model(params: list[torch.Tensor]) -> bool:
-    """With ``amp.init`` and in fp32, there may be models that we do not know of."""
+    """Whether any of these parameters belongs to an initialized model.
+
+    Also True if no model is known, as may happen under ``amp.init`` and in fp32.
+    """
     models = [module for module, casts in initialized() if casts.root]
     ids = set(map(id, params))
     return not models or any(id(param) in ids for model in models for param in model.parameters())

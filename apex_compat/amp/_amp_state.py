@@ -40,11 +40,11 @@ class AmpState:
     """The owner of everything that amp keeps for the whole process.
 
     Attributes:
-        loss_scale: "dynamic" or the fixed scale, as asked of the scalers that are in use.
-        scaling: whether they are in use.
-        waiting: scalers that will start once an optimizer is built for their models. Until then,
-            the optimizers of earlier calls keep theirs.
-        steppers: the state of each optimizer, as keys, in the order of their adoption.
+        loss_scale: "dynamic" or the fixed scale that ``loss_scalers`` were made with.
+        scaling: whether ``loss_scalers`` are in use.
+        waiting: the scalers of an ``initialize`` that had no optimizer. They replace
+            ``loss_scalers`` once an optimizer for that call's models is used.
+        steppers: each optimizer's `Stepper`, as an ordered weak set, oldest first.
     """
 
     # Absent until `initialize`, because scripts test for them with hasattr.
@@ -84,7 +84,10 @@ class AmpState:
             self.journal.scale_set(loss_id, scaler.value)
 
     def start_waiting_scalers(self, params: Iterable[torch.Tensor]) -> None:
-        """Call for an optimizer that ``initialize`` never saw."""
+        """Switch to the ``waiting`` scalers if any of these parameters is in their models.
+
+        Call with the parameters of an optimizer that was not passed to ``initialize``.
+        """
         if self.waiting is not None:
             theirs = (id(param) for model in self.waiting.models for param in model.parameters())
             if not set(map(id, params)).isdisjoint(theirs):
@@ -96,7 +99,7 @@ class AmpState:
                 stepper.params.refresh()
 
     def took_half_model(self, wrapper: str, params: list[torch.Tensor]) -> None:
-        """Call for an FP16_Optimizer."""
+        """Warn that ``--bf16`` has no effect, if an FP16_Optimizer was given fp16 parameters."""
         if any(param.dtype is torch.float16 for param in params):
             self.advice.check_bf16_option(
                 f"the script casts the model itself, for {wrapper}. Change its .half() calls to "
@@ -131,12 +134,13 @@ def _print_skip(loss_id: int, scale: float) -> None:
 def master_params(optimizer: Any) -> Iterator[torch.Tensor]:
     """The parameters that the optimizer updates: fp32 masters where there are any.
 
-    Clip these after ``scale_loss``. Their gradients are unscaled at every level.
+    Clip these after ``scale_loss``. Their gradients are unscaled at every opt level.
     """
     stash = getattr(optimizer, "_amp_stash", None)
     if stash is not None and stash.stepper.params.use_masters:
         stash.stepper.hand_out_masters()
-        # The masters have no gradients yet, so only the caller's name can reveal early clipping.
+        # While gradients are scaled the masters have none that ClippingWatch could see change. So
+        # clipping that comes too early is detected by the name of the calling function.
         code = sys._getframe(1).f_code
         if isinstance(stash.stepper.state, Scaled) and _clipping.is_clipper(code):
             _amp_state.journal.warn(_clipping.INSIDE_THE_BLOCK)
@@ -149,6 +153,6 @@ _amp_state = AmpState()
 
 @atexit.register
 def _report_last_steps(importer: int = os.getpid()) -> None:
-    """Print a fused optimizer's last overflows, but not in a forked child, which lacks CUDA."""
+    """Print pending overflow messages at exit, but not in a forked child, which cannot use CUDA."""
     if os.getpid() == importer:
         _amp_state.journal.flush()

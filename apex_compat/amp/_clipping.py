@@ -1,4 +1,4 @@
-"""Noticing that a script clips gradients that are still scaled, by watching one of them."""
+"""Warning when a script clips gradients that are still scaled. One gradient is monitored."""
 
 import weakref
 from collections.abc import Callable
@@ -24,26 +24,31 @@ _AFTER_THE_BLOCK = (
     "master weights they are still scaled, and the optimizer does not read them. Clip or edit "
     "those of amp.master_params(optimizer)."
 )
-#: Averaging over ranks or micro-batches shrinks a gradient too, but by less than this.
+#: A gradient that shrinks by more than this factor counts as clipped. Averaging over ranks or
+#: micro-batches shrinks it by less.
 _CLIPPED = 256
-#: Looking at values waits for the device, so it ends after this many looks that find nothing.
+#: Reading a gradient's values waits for the device, so the checks stop after this many.
 _MAX_LOOKS = 8
 
 
 class ClippingWatch:
-    """Follows the gradient of an optimizer's last trainable weight from backward to the step."""
+    """Detects edits of one weight's gradient between backward and the step.
+
+    That weight is the optimizer's last trainable one, or its last half one if it has any.
+    """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._weight: Callable[[], Tensor | None] = lambda: None
         self._grad: Callable[[], Tensor | None] = lambda: None
         self._last_version = 0
-        #: The gradient's largest value after backward. Taken only once it has been seen to change.
+        #: The gradient's largest magnitude after backward. It is measured only after the script has
+        #: been seen to edit a scaled gradient.
         self._peak: Tensor | None = None
         self._looks = 0
 
     def look(self, stepper: Stepper) -> None:
-        """Call at both ends of a block, and before a step."""
+        """Check for an edit. Call at both ends of a ``scale_loss`` block, and before a step."""
         weight, state = self._weight(), stepper.state
         if weight is None:
             self._choose(stepper)
@@ -62,7 +67,7 @@ class ClippingWatch:
                     self._judge_left_over(grad)
 
     def overlook(self) -> None:
-        """After another optimizer's pass, in which DDP may have rewritten the gradient."""
+        """Ignore edits so far. Call after another optimizer's pass, where DDP may have made one."""
         if (grad := self._grad()) is not None:
             self._last_version = version(grad)
 
@@ -90,13 +95,17 @@ class ClippingWatch:
                 self._warn(INSIDE_THE_BLOCK)
 
     def _judge_left_over(self, grad: Tensor) -> None:
-        if grad.any():  # or else it was only zeroed
+        if grad.any():  # zeroing the gradient is no mistake
             self._warn(_AFTER_THE_BLOCK)
             self._looks = _MAX_LOOKS
 
 
 def is_clipper(code: CodeType) -> bool:
-    """Before Python 3.12, a comprehension inside ``clip_grad_norm_`` has a name of its own."""
+    """Whether this code belongs to a function that clips gradients.
+
+    The file name is tested too, since before Python 3.12 a comprehension inside
+    ``clip_grad_norm_`` runs in a frame with another name.
+    """
     return "clip_grad" in code.co_name or code.co_filename.endswith("clip_grad.py")
 
 

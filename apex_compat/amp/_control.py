@@ -1,4 +1,4 @@
-"""Explicit control: fp32 islands, autocast outside the model, and leaving amp again."""
+"""Explicit control: keeping modules in fp32, autocast outside the model, and undoing amp."""
 
 import contextlib
 import sys
@@ -18,7 +18,7 @@ Target = TypeVar("Target", nn.Module, type[nn.Module])
 
 
 def keep_fp32(target: Target) -> Target:
-    """Make a module, or every module of a class, an fp32 island, and return it.
+    """Make a module, or every module of a class, run in fp32, and return ``target``.
 
     Its weights stay in fp32, half inputs are cast to fp32, and nothing inside is autocast. Its
     outputs are not cast back. It works before or after ``initialize``, and as a class decorator.
@@ -60,8 +60,8 @@ def _autocast(site: Site) -> Iterator[None]:
 def restore(model: Any, optimizer: Any = None) -> Any:
     """Undo ``initialize`` in place, leaving plain fp32 torch objects with the masters' values.
 
-    Takes and returns what ``initialize`` does. The optimizer keeps its state, and goes on with a
-    plain ``loss.backward()``.
+    Takes and returns what ``initialize`` does. The optimizer keeps its state. From then on, call
+    ``loss.backward()`` without ``scale_loss``.
     """
     model_list = _models.checked(model)
     optimizers = [] if optimizer is None else _models.as_list(optimizer)

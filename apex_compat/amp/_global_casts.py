@@ -1,4 +1,4 @@
-"""The casts of ``amp.init()``, which never sees a model."""
+"""The casts of ``amp.init()``, which unlike ``initialize`` is given no model."""
 
 import warnings
 import weakref
@@ -19,7 +19,7 @@ from apex_compat._scope.sites import Opener
 
 
 class GlobalCasts:
-    """Autocast for the rest of this thread, and wrappers for each model once it is called."""
+    """Turns autocast on in this thread until `stop`, and wraps each model at its first call."""
 
     def __init__(self, policy: Policy, device_type: str, allow_banned: bool) -> None:
         assert policy.autocast_dtype is not None
@@ -58,7 +58,7 @@ class GlobalCasts:
         return call(*args, **kwargs)
 
     def _binary_cross_entropy(self, run: Any, _: Any, args: Any, kwargs: Any) -> torch.Tensor:
-        """CUDA's autocast refuses it, and outside a module nothing would repair that."""
+        """Run this loss in fp32: CUDA's autocast rejects it, and repair acts only in modules."""
         if not self._allow_banned and any(
             t.dtype in HALF_DTYPES for t in tensors_in((args, kwargs))
         ):

@@ -56,7 +56,7 @@ class Properties:
 
 
 def level_named(typed: Any) -> str:
-    """The level, also when it is typed in lower case or with a zero for the letter O."""
+    """The level's name, after ``--bf16``. Accepts lower case, and a zero for the letter O."""
     name = typed.strip().upper() if isinstance(typed, str) else ""
     name = "O" + name[1:] if name.startswith("0") else name
     if name not in LEVELS:
@@ -118,7 +118,7 @@ def _parsed(name: str, value: Any) -> Any:
     if name == "cast_model_type":
         return value if value is False else _floating(name, value)
     if value not in (True, False, "True", "False"):
-        # apex raised an AssertionError for this one.
+        # apex raised an AssertionError for a bad keep_batchnorm_fp32.
         error = AssertionError if name == "keep_batchnorm_fp32" else ValueError
         raise error(f'{name} must be True, False, "True", "False" or None, but is {value!r}.')
     return value in (True, "True")

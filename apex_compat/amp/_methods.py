@@ -23,8 +23,8 @@ Method = Callable[..., Any]
 class Methods:
     """Our versions of the methods of an optimizer and of its wrappers.
 
-    Each is handed the original method as ``run``. When one calls another, as a wrapper's ``step``
-    calls the inner one, the second only passes the call on.
+    Each gets the original method as ``run``. A nested call, as from a wrapper's ``step`` to the
+    inner optimizer's, goes straight to the original, so that amp's work is done only once.
     """
 
     def __init__(self, stepper: Stepper) -> None:
@@ -32,7 +32,7 @@ class Methods:
         self._running = False
 
     def for_layer(self, layer: Any) -> dict[str, Method]:
-        """What to put in its ``__dict__``."""
+        """The methods to set on ``layer``, which is an optimizer or a wrapper around one."""
         ours: dict[str, Method] = dict.fromkeys(_custom_methods(layer), self._custom)
         ours |= {
             "step": functools.partial(self._step, layer, _may_skip_by_itself(layer)),
@@ -45,9 +45,9 @@ class Methods:
         return {name: self._bound(layer, name, ours[name]) for name in present} | self._private()
 
     def _bound(self, layer: Any, name: str, ours: Method) -> Method:
-        """A real bound method with the original's attributes: LR schedulers rely on both."""
+        """``ours`` as a bound method with the original's attributes. LR schedulers need both."""
         run = getattr(layer, name)
-        ours = torch.compiler.disable(ours)  # our kernels need addresses, which tracing lacks
+        ours = torch.compiler.disable(ours)  # our kernels cannot run on fake tensors
         nests = name == "zero_grad"  # a closure calls zero_grad inside step
 
         @functools.wraps(getattr(run, "__func__", run))
@@ -79,7 +79,8 @@ class Methods:
                 stepper, lambda c: original(*args, **kwargs | {"closure": c}), closure
             )
         scope = state.here().paused().but(watcher=None)
-        # Hooks must not run in a step that is skipped, and arguments may bring gradients.
+        # The host must decide whether to skip if there are step hooks, which must not run in a
+        # skipped step, or arguments, which may hold other gradients.
         plain = may_skip and not (args or kwargs or _torch_private.has_step_hooks(layer))
         if plain and isinstance(layer, GuardedOptimizer):
             return scope.run(steps.fused_step, stepper, layer, run)
@@ -134,7 +135,7 @@ class Methods:
 
 
 def _may_skip_by_itself(layer: Any) -> bool:
-    """Whether its ``step`` can take the overflow flag, and only a scheduler has wrapped it."""
+    """Whether ``layer.step`` can skip on the device, and nothing but a scheduler has wrapped it."""
     unwrapped = "step" not in vars(layer) or hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
     return unwrapped and (type(layer) in TAKE_FOUND_INF or obeys_guard(type(layer)))
 

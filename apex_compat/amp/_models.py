@@ -46,14 +46,17 @@ def check_order(models: list[nn.Module], policy: Policy) -> None:
 
 
 def any_wants_a_master(params: list[torch.Tensor]) -> bool:
-    """Whether one is a half weight of a model with masters, which may be a copy or unpickled."""
+    """Whether any of these is a half weight of a model whose policy has master weights.
+
+    That model may be a copy or unpickled, and so never have been passed to ``initialize``.
+    """
     ids = {id(param) for param in params if param.dtype in HALF_DTYPES}
     modules = (module for module, casts in initialized() if ids and casts.policy.master_weights)
     return any(id(param) in ids for module in modules for param in module.parameters(recurse=False))
 
 
 def already_half(models: list[nn.Module]) -> list[str]:
-    """A message for the first half tensor that is not of our making, if there is one."""
+    """A message for the first half parameter or buffer that amp did not cast, if there is one."""
     for model in models:
         for prefix, module in model.named_modules():
             for name, tensor in () if forward.was_cast(module) else own_tensors(module):
@@ -72,7 +75,7 @@ def device_of(models: list[nn.Module]) -> torch.device:
 
 
 def current_device_type() -> str:
-    """Where the initialized models are now."""
+    """The type of the device that the initialized models are on now."""
     return device_of([module for module, casts in initialized() if casts.root]).type
 
 
@@ -100,7 +103,7 @@ def prepare(models: list[nn.Module], policy: Policy) -> None:
 
 
 def back_to_fp32(modules: Iterable[nn.Module]) -> None:
-    """Undo our cast of these modules, with the full precision of their masters."""
+    """Cast these modules back to fp32, and give their weights the masters' unrounded values."""
     modules = list(modules)
     params = [param for module in modules for param in module.parameters(recurse=False)]
     masters.show_master_edits(map(id, params), look_anyway=True)
@@ -110,7 +113,7 @@ def back_to_fp32(modules: Iterable[nn.Module]) -> None:
 
 
 def make_fp32(modules: Iterable[nn.Module]) -> None:
-    """`back_to_fp32`, for good."""
+    """Like `back_to_fp32`, and also discard the masters."""
     back_to_fp32(modules := list(modules))
     for module in modules:
         for param in module.parameters(recurse=False):
@@ -118,7 +121,7 @@ def make_fp32(modules: Iterable[nn.Module]) -> None:
 
 
 def _stays(module: nn.Module, policy: Policy) -> bool:
-    """Whether an earlier ``initialize`` has cast its weights just as this policy would."""
+    """Whether an earlier ``initialize`` has cast the module's weights as this policy would."""
     earlier = casts_of(module)
     return earlier is not None and _weight_rules(earlier.policy) == _weight_rules(policy)
 

@@ -18,13 +18,13 @@ from apex_compat.amp._amp_state import _amp_state
 from apex_compat.amp._methods import Methods
 from apex_compat.amp._stash import Stash
 
-#: In an optimizer's __dict__: what each name that we set held before, or None.
+#: A key in an optimizer's __dict__. It maps each attribute that we set to its old value, or None.
 _REPLACED = "_amp_replaced"
 _MAX_WRAPPERS = 8
 
 
 def layers_of(optimizer: Any) -> list[Any]:
-    """The optimizers that this one wraps, innermost first, then itself. Empty if it is none."""
+    """The optimizers that this one wraps, innermost first, then itself. Empty for other objects."""
     layers: list[Any] = []
     for _ in range(_MAX_WRAPPERS):
         if _is_optimizer(optimizer):
@@ -64,14 +64,15 @@ def check(optimizer: Any, use_masters: bool = False) -> None:
 
 
 def stepper_of(optimizer: Any) -> Stepper:
-    """Its stepper. An optimizer or a wrapper that ``initialize`` never saw is adopted now."""
+    """The optimizer's `Stepper`. An optimizer that ``initialize`` was not given is set up now."""
     attributes = getattr(optimizer, "__dict__", {})
     if _REPLACED in attributes:
         return attributes["_amp_stash"].stepper  # type: ignore[no-any-return]
     check(optimizer)
     layers = layers_of(optimizer)
     if hasattr(optimizer, "_amp_stash") and is_managed(optimizer):
-        # apex took a wrapper that forwards attributes, and left its methods as they were.
+        # A wrapper that forwards attributes to an initialized optimizer. apex accepted one without
+        # patching its methods, so we do too.
         params = optimizer._amp_stash.stepper.params
         params.layers += [new for new in layers if not any(new is old for old in params.layers)]
         params.wrapped = True
@@ -88,7 +89,7 @@ def stepper_of(optimizer: Any) -> Stepper:
 
 
 def prepare(optimizer: Any, policy: Policy) -> None:
-    """Adopt an optimizer for ``initialize``, which has just cast its parameters."""
+    """Put an optimizer under amp. ``initialize`` calls this after it has cast the models."""
     layers = layers_of(optimizer)
     stepper = _adopt(layers)
     stepper.loss_scale = policy.loss_scale
@@ -102,7 +103,7 @@ def prepare(optimizer: Any, policy: Policy) -> None:
 
 
 def release(optimizer: Any) -> None:
-    """Give the optimizer back its own methods, and the model's parameters."""
+    """Restore the optimizer's original methods, and put the weights back in place of masters."""
     if not is_managed(optimizer):
         return
     stepper = stepper_of(optimizer)
@@ -133,7 +134,10 @@ def guard_masters() -> None:
 
 
 def _adopt_on_loading(run: Any, optimizer: Any, args: Any, kwargs: Any) -> Any:
-    """torch would round the state of an optimizer that is built and loaded after ``initialize``."""
+    """Set up an optimizer that was built after ``initialize`` before its state is loaded.
+
+    It still holds the half weights, and torch would round the loaded state to their dtype.
+    """
     if _REPLACED in vars(optimizer) or not _needs_masters(flat_params(optimizer)):
         return run(*args, **kwargs)
     saved = args[0] if args else kwargs["state_dict"]

@@ -25,10 +25,10 @@ class Report:
     Attributes:
         opt_level: the level of the latest ``initialize``, or None.
         steps, skipped_steps: optimizer steps, and how many of them an overflow cancelled.
-        dtypes: for each module's path, its class and the floating types it returned when watched.
+        dtypes: for each module's path, its class and the float dtypes of its first outputs.
         repairs: each op or custom Function that now runs in fp32, with its permanent fix.
-        kernels: which kernel ran on which backend how often, and why if that was plain torch.
-        scales: for each loss id, the latest (pass, scale) at which its scale changed.
+        kernels: each kernel's backend and number of calls, and the reason if it fell back to torch.
+        scales: for each loss id, the latest changes of its scale, as (backward pass, new scale).
         passes: for each loss id, its count of backward passes.
         problem: the latest warning about non-finite losses, or None.
     """

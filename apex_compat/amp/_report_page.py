@@ -28,7 +28,7 @@ class Table(NamedTuple):
 
 
 class Curve(NamedTuple):
-    """A scale that takes each new value at a pass, and keeps the last until ``end``."""
+    """One loss scale over time: its changes as (pass, new scale), drawn up to pass ``end``."""
 
     label: str
     points: Sequence[tuple[int, float]]

@@ -24,7 +24,7 @@ def scaled_pass(
 ) -> Iterator[torch.Tensor]:
     if not isinstance(loss, torch.Tensor):
         raise TypeError(f"loss is a {type(loss).__name__}. Pass the tensor, without .item().")
-    blocks.leave_script()  # repair's watcher would slow down every attribute that we read
+    blocks.leave_script()  # repair's function mode would slow down each tensor access below
     steppers = list(dict.fromkeys(map(_optimizers.stepper_of, as_list(optimizers))))
     advice, journal = _amp_state.advice, _amp_state.journal
     advice.before_pass(loss_id, loss, steppers, _amp_state.loss_scale)
@@ -51,5 +51,5 @@ def scaled_pass(
 
 def _after_pass() -> None:
     check_statistics()
-    if _amp_state.policy.autocast_dtype is not None:  # hooks may have kept half gradients
+    if _amp_state.policy.autocast_dtype is not None:  # the script may use half gradients from hooks
         blocks.watch_script()

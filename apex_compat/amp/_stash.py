@@ -13,7 +13,7 @@ from apex_compat.amp._methods import Methods
 
 
 class Stash:
-    """Each name is worked out from the stepper, so none can go stale."""
+    """apex's attributes, each computed from the `Stepper` when it is read, so none can go stale."""
 
     def __init__(self, stepper: Stepper, methods: Methods) -> None:
         self.stepper, self.methods = stepper, methods
@@ -24,7 +24,7 @@ class Stash:
 
     @lazy_init_called.setter
     def lazy_init_called(self, called: bool) -> None:
-        """Scripts clear it to have new parameters noticed, which happens here in any case."""
+        """Scripts set it to False so that amp finds new parameters. We always do, so ignore it."""
         if called:
             self.stepper.params.refresh()
 

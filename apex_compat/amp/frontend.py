@@ -53,13 +53,13 @@ def initialize(
         opt_level: "O0" (fp32), "O1" (autocast), "O2" (half weights with fp32 masters), "O3" (half
             throughout), or "O4" and "O5", which are O1 and O2 in bfloat16.
         cast_model_type: the dtype of the weights, and of the model's inputs.
-        patch_torch_functions: whether single ops are cast. It can only be turned off.
+        patch_torch_functions: whether ops are autocast. Only O1 and O4 accept True.
         keep_batchnorm_fp32: whether batch norms are left in fp32.
         master_weights: whether optimizers update fp32 copies of half weights.
         loss_scale: a fixed scale, or "dynamic".
         cast_model_outputs: the dtype of the model's outputs, which is otherwise fp32.
         num_losses: how many losses get a scale of their own.
-        verbosity: 0 prints nothing.
+        verbosity: 0 turns off the summary of options and the overflow messages.
         min_loss_scale, max_loss_scale: the limits of a dynamic scale.
 
     Returns:
@@ -67,7 +67,7 @@ def initialize(
     """
     returned = models if optimizers is None else (models, optimizers)
     optimizer_list = [] if optimizers is None else _models.as_list(optimizers)
-    # A call with no optimizer, as for a scratch model, must not disturb those that are training.
+    # A call with no optimizer, as for a scratch model, must not reset the scales in use.
     keep_scalers = not optimizer_list and _amp_state.scaling and bool(_amp_state.steppers)
     if not enabled:
         _amp_state.opt_properties, _amp_state.verbosity = Properties(), verbosity
@@ -151,7 +151,7 @@ def _print_banner(properties: Properties, backend: str, objections: list[str]) -
 
 
 def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
-    """Each loss's scale and its count of clean passes. Empty when amp is disabled."""
+    """Each loss's scale and its count of passes without overflow. Empty when amp is disabled."""
     _amp_state.require_initialized("amp.state_dict")
     _amp_state.journal.flush()
     destination = OrderedDict() if destination is None else destination

@@ -1,4 +1,4 @@
-"""``scale_loss``, ``disable_casts``, and the handle that older code reaches them through."""
+"""``scale_loss``, ``disable_casts``, and the handles that ``amp.init`` returns."""
 
 import contextlib
 from collections.abc import Iterator
@@ -34,11 +34,11 @@ def scale_loss(
 
     Args:
         loss: the loss, in any floating dtype.
-        optimizers: the optimizer, or a list of those, whose gradients this pass makes.
+        optimizers: the optimizer, or a list of them, whose parameters get gradients from this loss.
         loss_id: which of the ``num_losses`` scales to use.
-        model: has no meaning, and had none in apex.
+        model: is ignored, as in apex.
         delay_unscale: leave the gradients scaled, for the next pass to add to.
-        delay_overflow_check: unscale, but leave the scale to the next pass or to the step.
+        delay_overflow_check: unscale, but do not update the loss scale until the next pass or step.
     """
     _amp_state.require_initialized("amp.scale_loss")
     given = as_list(optimizers)
@@ -48,7 +48,7 @@ def scale_loss(
         yield loss
         return
     for optimizer in given:
-        stepper_of(optimizer)  # adopting one may start other scalers
+        stepper_of(optimizer)  # setting up a new optimizer may replace loss_scalers
     scalers = _amp_state.loss_scalers
     if not hasattr(loss_id, "__index__") or not -len(scalers) <= loss_id < len(scalers):
         raise IndexError(

@@ -12,7 +12,7 @@ __all__ = ["OptimWrapper"]
 
 
 class OptimWrapper:
-    """Forwards to an optimizer. The nth ``scale_loss`` since the last step uses the nth scale."""
+    """Wraps an optimizer. The nth ``scale_loss`` since the last step uses the nth loss scale."""
 
     def __init__(self, optimizer: Any, amp_handle: Any, num_loss: int) -> None:
         self._optimizer = optimizer

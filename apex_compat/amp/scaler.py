@@ -31,7 +31,7 @@ class LossScaler(LossScale):
         dynamic = isinstance(loss_scale, str) and loss_scale == "dynamic"
         if max_loss_scale != float("inf"):
             max_loss_scale = checked_scale("max_loss_scale", max_loss_scale)
-        # As in apex, a floor of 0 means none.
+        # As in apex, min_loss_scale=0 means no minimum.
         floor = checked_scale("min_loss_scale", min_loss_scale) if min_loss_scale else None
         if floor is not None and floor > max_loss_scale:
             raise ValueError(
@@ -77,7 +77,7 @@ class LossScaler(LossScale):
         self.overflow = new_flag(self.overflow.device)
 
     def update_scale(self) -> bool:
-        """Count a pass, and return whether its step should be skipped."""
+        """Update the scale after a backward pass, and return whether to skip the step."""
         self.update()
         self.overrides += 1
         return self.dynamic and self._has_overflow
@@ -90,7 +90,7 @@ class LossScaler(LossScale):
         models_are_masters: bool = False,
         scale_override: float | None = None,
     ) -> None:
-        """Write each model gradient, unscaled, to its master gradient, which may be itself."""
+        """Unscale each model gradient into its master gradient. The two may be one tensor."""
         pairs = [
             pair for pair in zip(model_grads, master_grads, strict=True) if pair[0] is not None
         ]
@@ -118,7 +118,7 @@ class LossScaler(LossScale):
         kernels.unscale(model_grads, master_grads, new / out, flag, olds)
 
     def _flag_on(self, device: torch.device) -> Tensor | None:
-        self.overflow = self.overflow.to(device, copy=True)  # a pending step may hold the old one
+        self.overflow = self.overflow.to(device, copy=True)  # a pending step may need the old flag
         return self.overflow if self.dynamic else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class LossScaler(LossScale):
         return {**fields, "_scale_factor": self.factor}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        """Takes apex's own fields too, of which early releases lack a few."""
+        """Also loads scalers that apex pickled. Those of early releases lack a few fields."""
         super().__init__(
             checked_scale("The saved loss scale", saved["_loss_scale"]),
             dynamic=saved["dynamic"],
@@ -140,5 +140,5 @@ class LossScaler(LossScale):
         self._has_overflow = saved.get("_has_overflow", False)
 
 
-# FP16_Optimizer's state dict holds a scaler, which is plain data.
+# FP16_Optimizer's state dict holds a LossScaler. That is only data, so let torch.load accept it.
 torch.serialization.add_safe_globals([LossScaler])
