@@ -72,7 +72,7 @@ def test_restoring_the_last_model_leaves_torch_and_the_users_classes_as_they_wer
     now, *rest_now = namespaces()
     assert [key for key in now.keys() | held.keys() if now.get(key) is not held.get(key)] == []
     assert rest_now == rest and not rest[1] and not any(GROUPS.values())
-    assert [name for _, name in now if name in ("_amp_casts", "_amp_habits")] == []
+    assert [name for _, name in now if name in ("_amp_casts", "_amp_history")] == []
     assert not hasattr(Drawn.forward, "__wrapped__")
     assert type(vars(OnlyFloat)["forward"]) is staticmethod
 

@@ -275,7 +275,7 @@ KEYWORDS = (
 CHANGES = (
     Change("`~` on uint8 is a logical not", (1, 1), "logical_not", _in(_T, "__invert__")),
     Change(
-        "`+` of two masks counts",
+        "`+` adds two masks as integers",
         (1, 1),
         "add_masks",
         (*_in(_T, "__add__ __iadd__ add"), "torch.add"),
@@ -331,7 +331,9 @@ CHANGES = (
         _in(_F, "interpolate"),
         through_torch=True,
     ),
-    Change("an integer over an integer tensor truncates", (1, 6), "over", _in(_T, "__rtruediv__")),
+    Change(
+        "an integer divided by an integer tensor truncates", (1, 6), "over", _in(_T, "__rtruediv__")
+    ),
     Change(
         "`cross_entropy` and `nll_loss` are 0, not NaN, when every target is ignored",
         (1, 10),

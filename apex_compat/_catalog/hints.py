@@ -169,7 +169,7 @@ ERRORS = (
     ),
     Error(
         "a view of a leaf Variable that requires grad",
-        "A parameter's slice is edited by an op that `run` does not cure",
+        "A parameter's slice is edited by an op that `run` does not restore",
         "Make the edit under `torch.no_grad()`",
     ),
     Error(

@@ -1,7 +1,7 @@
 """A call of a wrapped module's ``forward``.
 
-`forward` is the fast path. The slow ones run from the outside in: `_outermost` or `_nested`, then
-the boundary, watching, and `_layer`.
+`forward` is the fast path. A slow call goes through `_outermost` or `_nested`, which open a scope,
+then `_at_boundary`, which casts inputs and outputs, then `_watched_at_first` and `_layer`.
 """
 
 import itertools
@@ -27,10 +27,11 @@ from apex_compat._torch_private import any_autocast_enabled
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
-#: On a replica whose original was called under ``disable_casts``, which its thread has not seen.
+#: On a DataParallel replica: whether the thread that made it was inside ``disable_casts``.
 PAUSED = "_amp_paused"
 _WRAPPER = Opener.WRAPPER
-_MAX_KINDS_OF_CALL = 16
+#: Once a model has settled this many calls, only train or eval mode tells a new call apart.
+_MAX_ARGUMENT_KEYS = 16
 _forward_passes = itertools.count(1)
 
 
@@ -47,10 +48,10 @@ def forward(
     thread.effects += 1
     if caller is None or caller.opener is not _WRAPPER:
         return _outermost(Call(casts, module, function), args, kwargs)
-    if region is not casts.plain_in or module.training not in site.settled:
+    if region is not casts.fast_region or module.training not in site.settled:
         return _nested(Call(casts, module, function), args, kwargs)
-    needs_layer = casts.mismatched
-    if region.dtype is not None:
+    needs_layer, autocast = casts.mismatched, region.dtype is not None
+    if autocast:
         if not any_autocast_enabled():
             return _nested(Call(casts, module, function), args, kwargs)
         needs_layer = casts.last_pass == thread.forward_pass
@@ -60,15 +61,15 @@ def forward(
         thread.site = site
         if needs_layer:
             return _layer(Call(casts, module, function), args, kwargs)
-        if len(args) == 1 and not kwargs:  # the interpreter runs a plain call far faster
-            if type(module) in process.ruled_norms and layers.needs_no_norm_rule(module, args[0]):
+        if len(args) == 1 and not kwargs:  # the interpreter runs a call without * far faster
+            if casts.ruled_norm and (autocast or layers.fits_norm(module, args[0])):
                 return _without_rules(function, module, args[0])
             return function(module, args[0])
         return function(module, *args, **kwargs)
     except refusals.ERRORS as error:
         if _first_mismatch(casts, module, error, args):
             return _layer(Call(casts, module, function), args, kwargs)
-        _explain(casts, error)
+        refusals.explain(error, site)
         raise
     finally:
         thread.site = caller
@@ -79,7 +80,7 @@ def _without_rules(function: Callable[..., Any], module: nn.Module, x: torch.Ten
         scope_key.turn(False)
         return function(module, x)
     finally:
-        scope_key.turn(local.state.region.half)
+        scope_key.turn(local.state.region.in_amp)
 
 
 def before_forward_pass(casts: Casts, module: nn.Module) -> None:
@@ -103,7 +104,7 @@ def before_forward_pass(casts: Casts, module: nn.Module) -> None:
 
 
 def watch_what_follows(casts: Casts) -> None:
-    """At O1, half tensors may have left the model by a hook or an attribute."""
+    """At O1, watch the script's next ops: half tensors may leave a model through a hook."""
     if casts.policy.autocast_dtype is not None and not _torch_private.in_backward():
         blocks.watch_script()
 
@@ -121,10 +122,12 @@ def _outermost(call: Call, args: Args, kwargs: Kwargs) -> Any:
     if casts.policy.half_dtype is None:  # O0 casts its inputs and outputs, and opens no scope
         return _at_boundary(call, None, args, kwargs)
     if casts.nested_in and not casts.called_directly and _torch_private.in_backward():
-        # Recomputed from somewhere that replay does not see, such as a tensor hook.
+        # Replay missed this recomputation, as in a tensor hook. Use the scope of its forward call.
         return casts.nested_in.run(_at_boundary, call, call.module.training, args, kwargs)
     probing = process.probe is not None and process.probe.finding is None
-    scope = blocks.scope_at(casts.site).but(half=True, native=False, replay=None, probing=probing)
+    scope = blocks.scope_at(casts.site).but(
+        in_amp=True, in_user_autocast=False, replay=None, probing=probing
+    )
     replica = vars(call.module).get(PAUSED)
     result = (scope.paused() if replica else scope).run(
         _begin_pass, call, replica is not None, args, kwargs
@@ -143,10 +146,10 @@ def _begin_pass(call: Call, is_replica: bool, args: Args, kwargs: Kwargs) -> Any
     # The region needs no restoring here: `_outermost` does that when its scope ends.
     thread.region = thread.region.but(device_type=boundary.device_type(call, args, kwargs))
     # A call with other arguments, such as labels, may take another branch, so it is watched too.
-    kind: Hashable = (training, *map(type, args), *kwargs, *map(type, kwargs.values()))
-    if len(casts.site.settled) >= _MAX_KINDS_OF_CALL:
-        kind = training
-    return _at_boundary(call, kind, args, kwargs)
+    call_key: Hashable = (training, *map(type, args), *kwargs, *map(type, kwargs.values()))
+    if len(casts.site.settled) >= _MAX_ARGUMENT_KEYS:
+        call_key = training
+    return _at_boundary(call, call_key, args, kwargs)
 
 
 def _nested(call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -158,7 +161,8 @@ def _nested(call: Call, args: Args, kwargs: Kwargs) -> Any:
     special = casts.root or casts.keep_fp32 or casts.layer is Layer.RECURRENT or region.probing
     # A watched layer must have its inputs cast before repair takes their dtypes for a refusal.
     special |= region.watcher is not None and casts.layer is not None
-    casts.plain_in = None if special or boundary.opens_region(casts, region) else region
+    casts.fast_region = None if special or boundary.opens_region(casts, region) else region
+    casts.ruled_norm = type(call.module) in process.ruled_norms
     in_island = region.dtype is not None and not region.paused and not now.enabled
     if not _torch_private.in_backward():
         casts.nested_in = Scope(casts.site, region.but(watcher=None), now)
@@ -169,18 +173,18 @@ def _nested(call: Call, args: Args, kwargs: Kwargs) -> Any:
     return scope.run(_at_boundary, call, call.module.training, args, kwargs)
 
 
-def _at_boundary(call: Call, kind: Hashable, args: Args, kwargs: Kwargs) -> Any:
+def _at_boundary(call: Call, call_key: Hashable, args: Args, kwargs: Kwargs) -> Any:
     casts, scope = call.casts, state.here()
     inputs = boundary.input_cast(casts)
     if inputs is not None:
         args, kwargs = inputs.arguments(args, kwargs)
     opens, half = boundary.opens_region(casts, scope.region), casts.policy.autocast_dtype
     if casts.keep_fp32:
-        result = scope.island().run(_watched_at_first, call, kind, args, kwargs)
+        result = scope.island().run(_watched_at_first, call, call_key, args, kwargs)
     elif opens and half is not None:
-        result = scope.casting(half).run(_watched_at_first, call, kind, args, kwargs)
+        result = scope.casting(half).run(_watched_at_first, call, call_key, args, kwargs)
     else:
-        result = _watched_at_first(call, kind, args, kwargs)
+        result = _watched_at_first(call, call_key, args, kwargs)
     if scope.region.probing and process.probe is not None:
         process.probe.look(call.module, casts.site, (args, kwargs), result)
     if inputs is not None:
@@ -188,23 +192,17 @@ def _at_boundary(call: Call, kind: Hashable, args: Args, kwargs: Kwargs) -> Any:
     return boundary.cast_output(casts, result, opens)
 
 
-def _watched_at_first(call: Call, kind: Hashable, args: Args, kwargs: Kwargs) -> Any:
+def _watched_at_first(call: Call, call_key: Hashable, args: Args, kwargs: Kwargs) -> Any:
     site = call.casts.site
-    if kind in site.settled or call.casts.policy.half_dtype is None:
-        return _explained(call, args, kwargs)
-    result = repair.watched(state.here()).run(_explained, call, args, kwargs)
+    if call.casts.policy.half_dtype is None:
+        return _layer(call, args, kwargs)
+    if call_key in site.settled:
+        return refusals.explained(site, _layer, call, args, kwargs)
+    result = repair.watched(state.here()).run(refusals.explained, site, _layer, call, args, kwargs)
     if not site.output_dtypes or not site.needs_watch:
         site.output_dtypes.update(t.dtype for t in tensors_in(result) if t.is_floating_point())
-    repair.settle(site, kind)
+    repair.settle(site, call_key)
     return result
-
-
-def _explained(call: Call, args: Args, kwargs: Kwargs) -> Any:
-    try:
-        return _layer(call, args, kwargs)
-    except refusals.ERRORS as error:
-        _explain(call.casts, error)
-        raise
 
 
 def _layer(call: Call, args: Args, kwargs: Kwargs) -> Any:
@@ -252,8 +250,3 @@ def _first_mismatch(casts: Casts, module: nn.Module, error: Exception, args: Arg
     if casts.layer is not Layer.PLAIN or casts.mismatched or not refusals.is_refusal(error):
         return False
     return layers.is_built_in(module) and layers.mismatch(casts.holder_of_weights(module), args)
-
-
-def _explain(casts: Casts, error: Exception) -> None:
-    if casts.policy.half_dtype is not None:
-        refusals.explain(error, casts.site)

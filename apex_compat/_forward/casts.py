@@ -1,7 +1,7 @@
-"""What a module of an initialized model holds. Nothing in it keeps that module alive.
+"""The data that amp stores on each module of an initialized model.
 
-The wrapper is on its class, and is handed the module. So a shallow copy computes with its own
-weights, and no cycle keeps a model alive.
+The wrapper is on the module's class and receives the module as ``self``. So a shallow copy computes
+with its own weights, and no reference cycle keeps a model alive.
 """
 
 import weakref
@@ -19,7 +19,7 @@ from apex_compat._scope.sites import Site
 from apex_compat._scope.state import Region
 from apex_compat._torch_private import own_parameters
 
-#: The attribute that holds it.
+#: The module attribute that holds its `Casts`.
 CASTS = "_amp_casts"
 
 
@@ -32,12 +32,13 @@ class Casts:
         original: the module that it was made for.
         forward: the function that is wrapped. A base class's, called by ``super()``, is not.
         methods: the sites of its other methods, by name.
-        plain_in: a region in which a call from another module takes the fast path.
+        fast_region: a region in which a call from another module takes the fast path.
+        ruled_norm: whether it is one of `process.ruled_norms`, which may skip the op table.
         mismatched: whether it is a layer that has been given another dtype than its weights'.
         called_directly: whether it has been the outermost call of a forward pass.
         called_in_island: whether a forward pass has called it with autocast turned off.
         nested_in: the scope in which other modules call it.
-        last_pass, uses: the latest outermost call that used it, and how often.
+        last_pass, uses: the latest forward pass that called it, and how often that pass did.
         weights_version: tells whether its weights were edited between those uses.
         weight_ids, statistics: the weights and batch norms below it, from its first outermost call.
     """
@@ -48,7 +49,8 @@ class Casts:
         self.original: Callable[[], nn.Module | None] = lambda: None
         self.forward: Callable[..., Any] | None = None
         self.methods: dict[str, Site] = {}
-        self.plain_in: Region | None = None
+        self.fast_region: Region | None = None
+        self.ruled_norm = False
         self.mismatched = self.called_directly = self.called_in_island = False
         self.nested_in: Any = None
         self.last_pass = self.uses = self.weights_version = 0
@@ -61,7 +63,7 @@ class Casts:
 
     def for_a_copy(self) -> "Casts":
         """The same settings, with no history and no module yet."""
-        site = Site(self.site.name, self.site.kind, self.site.opener)
+        site = Site(self.site.name, self.site.label, self.site.opener)
         casts = Casts(self.policy, site, self.root, self.layer)
         casts.keep_fp32, casts.forward = self.keep_fp32, self.forward
         return casts

@@ -23,7 +23,7 @@ _with_methods: "weakref.WeakSet[type]" = weakref.WeakSet()
 
 
 def wrap_forward(cls: type) -> Callable[..., Any] | None:
-    """The function behind the wrapper, or None if ``forward`` is no ordinary method."""
+    """Wrap the class's ``forward`` and return the original, or None if it is no ordinary method."""
     home = next(each for each in cls.__mro__ if "forward" in vars(each))
     own = vars(home)["forward"]
     if isinstance(own, (staticmethod, classmethod, property)) or not hasattr(own, "__get__"):
@@ -32,7 +32,7 @@ def wrap_forward(cls: type) -> Callable[..., Any] | None:
 
 
 def wrap_methods(cls: type) -> None:
-    """Those that are not torch's or ours, and do not override one of ``nn.Module``'s."""
+    """Wrap the methods that the user's classes add to ``nn.Module``'s, such as ``generate``."""
     for home in cls.__mro__:
         if home in _with_methods or home.__module__.startswith(("torch.", "apex_compat.")):
             continue
@@ -52,7 +52,7 @@ def _is_method(value: object) -> bool:
 
 def _wrap(home: type, name: str, call: Callable[..., Any]) -> Callable[..., Any]:
     own = vars(home)[name]
-    known = getattr(own, _REPLACES, None)  # functools.wraps hands it on to a later decorator
+    known = getattr(own, _REPLACES, None)  # functools.wraps copies it to a later decorator
     if known is None or known[0] is not home:
         # Without a default, the wrapper would ask each other instance's `__getattr__` for it.
         MODELS.replace(nn.Module, CASTS, lambda _: None)

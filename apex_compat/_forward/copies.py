@@ -1,6 +1,6 @@
-"""Noticing that a copy of a half model is used as a running average, which it cannot be.
+"""Warning when a script keeps a running average in a copy of a half model.
 
-Its weights round small updates away, and its ``state_dict()`` holds copies of them. A frozen
+Half weights round small updates away, and writes to ``state_dict()`` reach only copies. A frozen
 teacher or a snapshot is fine, so the warning comes only when the script goes on editing the copy.
 """
 
@@ -17,7 +17,7 @@ from apex_compat._patches import MODELS
 from apex_compat._policy import HALF_DTYPES
 from apex_compat._torch_private import version
 
-#: Edits of the copy, or walks over its parameters, from which on it is taken for an average.
+#: After this many edits of the copy, or loops over its parameters, it counts as an average.
 _REPEATED = 20
 _FIX = "Keep the average in a model that was copied before amp.initialize, which stays in fp32."
 

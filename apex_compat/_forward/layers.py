@@ -30,7 +30,7 @@ class Layer(enum.Enum):
 
 
 def classify(module: nn.Module, hidden: bool) -> Layer | None:
-    """None for a user's own ``forward``, which may mix dtypes on purpose and is only repaired."""
+    """None for a user's own ``forward``: it may mix dtypes on purpose, so it gets no casts."""
     if isinstance(module, (nn.RNNBase, nn.RNNCellBase)):
         return Layer.RECURRENT
     if isinstance(module, torch.jit.ScriptModule) or weight_dtype(module) is None:
@@ -73,7 +73,7 @@ def matched_operands(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...
     return (*(_to(arg, weight) for arg in args[:_OPERANDS]), *args[_OPERANDS:])
 
 
-def needs_no_norm_rule(module: nn.Module, x: object) -> bool:
+def fits_norm(module: nn.Module, x: object) -> bool:
     """Whether `op_rules.norm` would only pass on this call of a LayerNorm or GroupNorm."""
     if type(x) is not torch.Tensor:
         return False

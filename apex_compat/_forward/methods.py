@@ -23,25 +23,25 @@ def call(
     if torch.compiler.is_compiling() or casts.policy.half_dtype is None:
         return function(module, *args, **kwargs)
     caller = local.state.site
-    if caller is not None and (caller.opener is Opener.WRAPPER or caller.kind is _METHOD):
+    if caller is not None and (caller.opener is Opener.WRAPPER or caller.label is _METHOD):
         return function(module, *args, **kwargs)
     name = function.__name__
     if name not in casts.methods:
         casts.methods[name] = Site(f"{casts.site.name}.{name}", _METHOD, Opener.BLOCK)
     site, effects = casts.methods[name], local.state.effects
-    kind = (sites.callers(), module.training, *map(type, args), *map(type, kwargs.values()))
+    call_key = (sites.callers(), module.training, *map(type, args), *map(type, kwargs.values()))
     if inspect.isgeneratorfunction(function):
-        return _each_step_in_scope(site, kind, function(module, *args, **kwargs))
-    result = Block(blocks.scope_at(site), kind).run(function, module, *args, **kwargs)
+        return _each_step_in_scope(site, call_key, function(module, *args, **kwargs))
+    result = Block(blocks.scope_at(site), call_key).run(function, module, *args, **kwargs)
     if local.state.effects != effects:
         calls.watch_what_follows(casts)
     return result
 
 
-def _each_step_in_scope(site: Site, kind: Any, steps: Generator[Any, Any, Any]) -> Any:
-    """The script runs between two steps of a generator, so no scope may span them.
+def _each_step_in_scope(site: Site, call_key: Any, steps: Generator[Any, Any, Any]) -> Any:
+    """Run each step of a generator in a scope, and the script between them outside it.
 
-    If it yields inside ``disable_casts`` or ``amp.autocast``, its next step starts there.
+    If the generator yields inside ``disable_casts`` or ``amp.autocast``, it resumes in that scope.
     """
     inside: Scope | None = None
     at_first = _casting(local.state.region)
@@ -49,7 +49,7 @@ def _each_step_in_scope(site: Site, kind: Any, steps: Generator[Any, Any, Any]) 
     def step(first: bool, resume: Callable[..., Any], *args: Any) -> Any:
         scripts, was_inside = Scope.current().autocast, inside
         try:
-            block = Block(inside or blocks.scope_at(site), (kind, first))
+            block = Block(inside or blocks.scope_at(site), (call_key, first))
             return block.run(noting_scope, resume, args)
         finally:
             if inside and not was_inside and scripts:

@@ -47,7 +47,7 @@ def prepare(model: nn.Module, policy: Policy, roots: Sequence[nn.Module] = ()) -
 
 
 def _adopt_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """A module added after ``initialize``, such as a new head, is treated as a hidden one."""
+    """Wrap a module that is added after ``initialize``, such as a new head. It is not cast."""
     if torch.compiler.is_dynamo_compiling() or child is None:
         return
     casts = casts_of(parent)
@@ -75,7 +75,7 @@ def undo_patches_if_unused() -> None:
 
 
 def cast_back(modules: Iterable[nn.Module]) -> None:
-    """Make fp32 again those of these modules that we cast."""
+    """Cast back to fp32 each of these modules that amp cast."""
     for module in modules:
         if was_cast(module):
             weights.cast_module(module, torch.float32)
@@ -95,7 +95,7 @@ def keep_fp32(target: nn.Module | type[nn.Module]) -> list[nn.Module]:
         if (casts := casts_of(module)) is not None:
             if casts.original() is not module:  # a shallow copy, which shares its original's
                 casts = casts.for_a_copy()
-            casts.keep_fp32, casts.plain_in = True, None
+            casts.keep_fp32, casts.fast_region = True, None
             wrapper.attach(module, casts)
     return modules
 

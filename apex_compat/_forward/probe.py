@@ -1,4 +1,4 @@
-"""Finding the first module whose output is not finite. It runs only once something is wrong."""
+"""Finding the first module whose output is not finite, after a loss that was not finite."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ from apex_compat._scope.sites import Site
 
 
 class NonFiniteProbe:
-    """The wrappers show it each module's output, until it has a finding."""
+    """The wrappers pass it each module's output, until it finds one that is not finite."""
 
     def __init__(self) -> None:
         self.has_looked = False

@@ -25,9 +25,10 @@ class Process:
         #: The sites of the latest models, for the report.
         self.models: deque[list[Site]] = deque(maxlen=MAX_MODELS)
         self.fp32_classes: weakref.WeakSet[type] = weakref.WeakSet()
-        #: Given the ids of a module's weights before each outermost call, to bring them up to date.
+        #: Called with the ids of a module's weights before its outermost call, to update them.
         self.before_call: Callable[[list[int]], None] | None = None
-        #: torch's layers whose op has a rule by now. Reaching it costs more than the layer does.
+        #: torch's norm layers, once the op table has a rule for their ops. The rule is a Python
+        #: kernel that takes longer than the layer, so calls that do not need it skip it.
         self.ruled_norms: tuple[type, ...] = ()
         #: Set while the loss is not finite.
         self.probe: NonFiniteProbe | None = None

@@ -2,7 +2,7 @@
 
 from apex_compat import _patches
 from apex_compat._patches import PROTECTION
-from apex_compat._scope import compiled, native, refusals
+from apex_compat._scope import compiled, refusals, user_autocast
 
 _holders: list["Protection"] = []
 
@@ -18,13 +18,13 @@ class Protection:
         if self in _holders:
             _holders.remove(self)
         if not _holders:
-            native.leave_all()
+            user_autocast.leave_all()
             _patches.undo(PROTECTION)
 
     def __enter__(self) -> "Protection":
         if self not in _holders:
             refusals.repair_mode()
-            native.install(lambda: PROTECTION.once(_install_the_rest))
+            user_autocast.install(lambda: PROTECTION.once(_install_the_rest))
             compiled.install()
             _holders.append(self)
         return self
@@ -42,5 +42,5 @@ def _install_the_rest() -> None:
     from apex_compat._scope import patching
 
     patching.install()
-    native.follow_grad_mode()
+    user_autocast.follow_grad_mode()
     tracking.install()

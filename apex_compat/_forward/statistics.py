@@ -40,7 +40,7 @@ class StatisticsGuard:
         self._versions: list[int] = []
 
     def before_call(self) -> None:
-        """Undo what the last call spoiled, and note the values that this one starts from."""
+        """Restore statistics that the last call made non-finite, and back up the others."""
         if not self._norms:
             return
         training = any(getattr(norm(), "training", False) for norm in self._norms)
@@ -60,7 +60,7 @@ class StatisticsGuard:
         self._versions = self._read_versions()
 
     def _was_edited(self) -> bool:
-        """Whether the script set the statistics, as by ``load_state_dict``, since the backups."""
+        """Whether the script has set the statistics since the backups, as by loading them."""
         return self._was_replaced() or self._read_versions() != self._versions
 
     def _was_replaced(self) -> bool:
@@ -98,6 +98,6 @@ def _backup_of(buffer: torch.Tensor) -> torch.Tensor:
 
 
 def check_statistics() -> None:
-    """For the end of ``scale_loss`` and for ``step``, which come after any recomputation."""
+    """Call when ``scale_loss`` ends and in ``step``, since both follow any recomputation."""
     for guard in list(_unchecked) if _unchecked else ():
         guard.check()

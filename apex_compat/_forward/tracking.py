@@ -28,36 +28,36 @@ class _Seen:
 
     Attributes:
         autocast: whether autocast was on in those calls, outside backward. It may hold both.
-        plain: the (training, autocast) in which a call needs nothing from us.
+        fast: each (training, autocast) in which its calls need neither replay nor a watch.
     """
 
     site: Site
     forget: object
     autocast: set[bool] = field(default_factory=set)
-    plain: set[tuple[bool, bool]] = field(default_factory=set)
+    fast: set[tuple[bool, bool]] = field(default_factory=set)
 
 
 #: By the id of a module's table of hooks, which DataParallel's replicas share with it.
 _seen: dict[int, _Seen] = {}
-#: By a module's id: the values of ``training`` in which it needs nothing while autocast is on, each
-#: with the weak reference that removes the entry.
-_plain: dict[int, dict[bool, object]] = {}
+#: By a module's id: the values of ``training`` in which it takes the fast path under autocast. Each
+#: maps to the weak reference that removes the entry when the module is freed.
+_fast: dict[int, dict[bool, object]] = {}
 
 
 def install() -> None:
     _seen.clear()
-    _plain.clear()
+    _fast.clear()
     if _torch_support.protected_modules.available():
         PROTECTION.replace(nn.Module, "__call__", _tracking)
 
 
 def _tracking(call: Callable[..., Any]) -> Callable[..., Any]:
     def in_any_scope(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and local.state.region.native:
+        if not is_dynamo_compiling() and local.state.region.in_user_autocast:
             return _tracked(call, module, args, kwargs)
         return call(module, *args, **kwargs)
 
-    ours = _torch_private.module_call(call, _plain, state.alert, in_any_scope)
+    ours = _torch_private.module_call(call, _fast, state.slow_path_threads, in_any_scope)
     wrapt.register_post_import_hook(
         lambda _: _torch_private.compile_only_callees(ours, in_any_scope), _torch_private.EVAL_FRAME
     )
@@ -68,10 +68,10 @@ def _tracked(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
     if (casts := casts_of(module)) is not None and casts.policy.half_dtype is not None:
         return call(module, *args, **kwargs)
     thread, seen, on = local.state, _seen_of(module), any_autocast_enabled()
-    kind, again = module.training, thread.region.replay
+    training, again = module.training, thread.region.replay
     if thread.region.watcher is not None:
         blocks.count_module_call()
-    elif (kind, on) in seen.plain and not (again and (again.pending or not on)):
+    elif (training, on) in seen.fast and not (again and (again.pending or not on)):
         return call(module, *args, **kwargs)
     thread.effects += 1
     scope, site = Scope(seen.site, thread.region), seen.site
@@ -82,27 +82,19 @@ def _tracked(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any
         scope = replay.resumed(scope)
     elif again.imposed and seen.autocast == {False}:
         scope = scope.without_autocast()
-    result = (scope if kind in site.settled else repair.watched(scope)).run(
-        _explained, site, call, module, args, kwargs
+    result = (scope if training in site.settled else repair.watched(scope)).run(
+        refusals.explained, site, call, module, *args, **kwargs
     )
-    repair.settle(site, kind)
+    repair.settle(site, training)
     if site.needs_watch or site.fp32_functions:
-        seen.plain.clear()
-        _plain.pop(id(module), None)
-    elif again is None and kind in site.settled:
-        seen.plain.add((kind, on))
+        seen.fast.clear()
+        _fast.pop(id(module), None)
+    elif again is None and training in site.settled:
+        seen.fast.add((training, on))
         if on:
-            forget = weakref.ref(module, functools.partial(_plain.pop, id(module)))
-            _plain.setdefault(id(module), {})[kind] = forget
+            forget = weakref.ref(module, functools.partial(_fast.pop, id(module)))
+            _fast.setdefault(id(module), {})[training] = forget
     return result
-
-
-def _explained(site: Site, call: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    try:
-        return call(module, *args, **kwargs)
-    except refusals.ERRORS as error:
-        refusals.explain(error, site)
-        raise
 
 
 def _seen_of(module: nn.Module) -> _Seen:

@@ -31,7 +31,7 @@ _INTROSPECTED = ("__name__", "__qualname__", "__doc__", "__code__", "__defaults_
 
 
 def attach(module: nn.Module, casts: Casts) -> None:
-    """Containers and activations get no wrapper, and so cost nothing, unless they are islands."""
+    """Store ``casts`` and wrap ``forward``. Containers and activations are not wrapped."""
     _install(casts.policy)
     vars(module)[CASTS] = casts
     casts.belong_to(module)
@@ -73,7 +73,7 @@ def _install(policy: Policy) -> None:
 
 
 def _before_broadcast(replicate: Any, _: Any, args: Any, kwargs: Any) -> Any:
-    """The weights are sent to the other GPUs before any module is asked for its replica."""
+    """Update the weights here, since DataParallel copies them before it makes any replica."""
     module = args[0] if args else kwargs["module"]
     if (casts := casts_of(module)) is not None and casts.policy.master_weights:
         calls.before_forward_pass(casts, module)
@@ -102,7 +102,7 @@ def _as_replica(module: nn.Module, replica: nn.Module) -> Any:
 
 
 class CastForward:
-    """The ``forward`` of a module whose own is no ordinary method. It goes in the instance's dict.
+    """A wrapper in the instance's dict, for a module whose ``forward`` is no ordinary method.
 
     Pickles of format 1 have one for every module.
 
@@ -129,7 +129,7 @@ class CastForward:
         vars(self.module).update(zip(_ON_THE_INSTANCE, methods, strict=True))
 
     def remove_from(self, module: nn.Module) -> None:
-        """If a library has since wrapped ``forward``, that stays."""
+        """A wrapper that a library has since put around ``forward`` stays in place."""
         on_top = vars(module).get("forward", self)
         for name in _ON_THE_INSTANCE:
             vars(module).pop(name, None)
@@ -188,7 +188,7 @@ def _reduce(casts: Casts) -> Any:
         "module": casts.original(),
         "policy": dataclasses.asdict(casts.policy),
         "name": casts.site.name,
-        "kind": casts.site.kind,
+        "kind": casts.site.label,
         "root": casts.root,
         "layer": casts.layer and casts.layer.name,
         "keep_fp32": casts.keep_fp32,

@@ -32,11 +32,11 @@ class Attempt:
     """A call's tensor arguments and its side effects so far, recorded in case it must be retried.
 
     Attributes:
-        lowered: whether autocast has run one of its ops in half.
+        ran_in_half: whether autocast has run one of its ops in half.
     """
 
     def __init__(self, args: Iterable[Any]) -> None:
-        self.lowered = False
+        self.ran_in_half = False
         self._effects = state.local.state.effects
         self._given: list[torch.Tensor] = []
         self._versions: list[int | None] = []
@@ -57,7 +57,7 @@ class Attempt:
         self._written += inner._written
         self._read |= inner._read
         self._own_generator |= inner._own_generator
-        self.lowered |= inner.lowered
+        self.ran_in_half |= inner.ran_in_half
 
     def saw_half(self) -> bool:
         return any(tensor.dtype in NARROW_DTYPES for tensor in self._given)
@@ -82,9 +82,9 @@ class Attempt:
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
             self._own_generator |= generator is not torch.default_generator
         if getattr(result, "dtype", None) in HALF_DTYPES and name not in _CASTS:
-            self.lowered |= any(t.dtype is torch.float32 and t.dim() for t in tensors_in(args))
+            self.ran_in_half |= any(t.dtype is torch.float32 and t.dim() for t in tensors_in(args))
 
-    def take_back(self, error: BaseException) -> bool:
+    def undo(self, error: BaseException) -> bool:
         """Undo the failed call's side effects. If that is impossible, return False instead."""
         if self._own_generator or state.local.state.effects != self._effects:
             return False

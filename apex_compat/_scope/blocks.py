@@ -17,45 +17,38 @@ _MAX_LINES = 1024
 class Block:
     """Runs code in a scope, and watches its ops unless the site has settled this kind of call.
 
-    ``kind`` is a key that tells the site's calls apart, such as by their argument types.
+    ``call_key`` is a key that tells the site's calls apart, such as by their argument types.
     """
 
-    __slots__ = ("_change", "_kind", "_scope", "_site")
+    __slots__ = ("_call_key", "_change", "_scope", "_site")
 
-    def __init__(self, scope: Scope, kind: Hashable) -> None:
+    def __init__(self, scope: Scope, call_key: Hashable) -> None:
         assert scope.site is not None
-        self._site, self._kind = scope.site, kind
-        if not scope.site.is_settled(kind):
+        self._site, self._call_key = scope.site, call_key
+        if not scope.site.is_settled(call_key):
             scope.site.start_watch()
             scope = repair.watched(scope)
         self._scope, self._change = scope, Change(scope)
 
     def run(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._scope.run(self._call, function, args, kwargs)
+        result = self._scope.run(refusals.explained, self._site, function, *args, **kwargs)
+        self._ended(None)
+        return result
 
     def __enter__(self) -> None:
         self._change.__enter__()
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+    def __exit__(self, error_type: object, error: BaseException | None, trace: object) -> None:
         try:
             self._ended(error)
         finally:
             self._change.__exit__()
 
-    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        try:
-            result = function(*args, **kwargs)
-        except refusals.ERRORS as error:
-            self._ended(error)
-            raise
-        self._ended(None)
-        return result
-
     def _ended(self, error: BaseException | None) -> None:
         if error is not None:
             refusals.explain(error, self._site)
-        elif self._kind not in self._site.settled:
-            repair.settle(self._site, self._kind)
+        elif self._call_key not in self._site.settled:
+            repair.settle(self._site, self._call_key)
 
 
 def scope_at(site: Site) -> Scope:
@@ -65,12 +58,12 @@ def scope_at(site: Site) -> Scope:
     return Scope(site, thread.region.but(watcher=None) if from_script else thread.region)
 
 
-def site_of_line(key: Hashable, kind: str, opener: Opener = Opener.BLOCK) -> Site:
+def site_of_line(key: Hashable, label: str, opener: Opener = Opener.BLOCK) -> Site:
     """The site of the user's line that is running. ``key`` stands for that line."""
     if key not in log.lines:
-        key = key if len(log.lines) < _MAX_LINES else kind  # generated code may add lines forever
+        key = key if len(log.lines) < _MAX_LINES else label  # generated code may add lines forever
     if key not in log.lines:
-        log.lines[key] = Site(sites.users_line(), kind, opener)
+        log.lines[key] = Site(sites.users_line(), label, opener)
         log.lines[key].start_watch()
     return log.lines[key]
 

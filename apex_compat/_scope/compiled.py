@@ -41,7 +41,7 @@ def _unwatched(compiled: Callable[..., Any]) -> Callable[..., Any]:
         site, region = local.state.site, local.state.region
         if site is not None and site.opener is not Opener.WRAPPER and region.dtype is None:
             site = None
-        region = region.but(watcher=None, native=False, replay=None, compiled=True)
+        region = region.but(watcher=None, in_user_autocast=False, replay=None, compiled=True)
         return Scope(site, region).run(compiled, *args, **kwargs)
 
     return call

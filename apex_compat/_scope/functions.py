@@ -16,9 +16,9 @@ from apex_compat._scope.attempts import TENSOR_HOLDERS, Attempt
 from apex_compat._scope.widening import Widened, may_be_state
 from apex_compat._torch_private import DIRTY, TO_SAVE
 
-_KIND, _ATTEMPT, _SAVED = "_amp_kind", "_amp_attempt", "_amp_saved"
+_CALL_KEY, _ATTEMPT, _SAVED = "_amp_call_key", "_amp_attempt", "_amp_saved"
 _FORWARD_WAS_FP32 = "_amp_forward_was_fp32"
-_MAX_KINDS = 256
+_MAX_CALL_KEYS = 256
 _FIX = (
     "Decorate its forward with torch.amp.custom_fwd(cast_inputs=torch.float32) and its backward "
     "with torch.amp.custom_bwd, or call amp.keep_fp32() on the module."
@@ -26,23 +26,23 @@ _FIX = (
 
 
 @dataclass(eq=False)
-class Habits:
+class FunctionHistory:
     """What has been seen of one Function class.
 
     Attributes:
-        settled: each ("forward" or "backward", `_kind_of` the arguments) that has been tried.
+        settled: each ("forward" or "backward", `_key_of` the arguments) that has been tried.
         repaired: whether any call has needed a repair. If so, ``settled`` is ignored.
-        lowered: whether autocast has run an op of its ``forward`` in half.
+        ran_in_half: whether autocast has run an op of its ``forward`` in half.
         recomputes: whether replay has turned the user's autocast on in its ``backward``. None until
             ``backward`` has run.
     """
 
     settled: set[Hashable] = field(default_factory=set)
     repaired: bool = False
-    lowered: bool = False
+    ran_in_half: bool = False
     recomputes: bool | None = None
 
-    def is_plain(self) -> bool:
+    def needs_no_scope(self) -> bool:
         """Whether it has needed neither a repair nor, in ``backward``, the user's autocast."""
         seen = self.recomputes is False if torch.is_grad_enabled() else bool(self.settled)
         return seen and not self.repaired
@@ -69,13 +69,18 @@ def _kept(ctx: Any, unpack: Callable[[Any], tuple[Any, ...]]) -> tuple[Any, ...]
 
 
 def forward(
-    function: type, habits: Habits, ctx: Any, run: Callable[..., Any], args: Any, kwargs: Any
+    function: type,
+    history: FunctionHistory,
+    ctx: Any,
+    run: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
 ) -> Any:
     """Call ``run``, the Function's ``forward``, and if need be again with fp32 inputs."""
     attributes = vars(ctx)
-    kind = attributes[_KIND] = tuple(map(_kind_of, (*args, *kwargs.values())))
-    if _is_settled(habits, ("forward", kind)):
-        return _directly(habits, run, args, kwargs)
+    call_key = attributes[_CALL_KEY] = tuple(map(_key_of, (*args, *kwargs.values())))
+    if _is_settled(history, ("forward", call_key)):
+        return _directly(history, run, args, kwargs)
     before = dict(attributes)
 
     def clear_context() -> None:
@@ -97,16 +102,18 @@ def forward(
         attributes[_FORWARD_WAS_FP32] = True
         return result
 
-    trial = _Trial(function, habits, "forward", kind, Attempt((*args, *kwargs.values())))
+    trial = _Trial(function, history, "forward", call_key, Attempt((*args, *kwargs.values())))
     return trial.run(lambda: run(*args, **kwargs), in_fp32, clear_context)
 
 
-def backward(function: type, habits: Habits, ctx: Any, run: Callable[..., Any], grads: Any) -> Any:
+def backward(
+    function: type, history: FunctionHistory, ctx: Any, run: Callable[..., Any], grads: Any
+) -> Any:
     """Call ``run``, the Function's ``backward``, and if need be again with fp32 tensors."""
     attributes = vars(ctx)
-    kind = attributes.get(_KIND)
-    if _FORWARD_WAS_FP32 not in attributes and _is_settled(habits, ("backward", kind)):
-        return _directly(habits, run, (ctx, *grads), {})
+    call_key = attributes.get(_CALL_KEY)
+    if _FORWARD_WAS_FP32 not in attributes and _is_settled(history, ("backward", call_key)):
+        return _directly(history, run, (ctx, *grads), {})
     kept = {
         name: value
         for name, value in attributes.items()
@@ -128,47 +135,47 @@ def backward(function: type, habits: Habits, ctx: Any, run: Callable[..., Any], 
     try:
         if _FORWARD_WAS_FP32 in attributes:
             return in_fp32()
-        trial = _Trial(function, habits, "backward", kind, attempt)
+        trial = _Trial(function, history, "backward", call_key, attempt)
         return trial.run(lambda: run(ctx, *grads), in_fp32, lambda: None)
     finally:
         attributes.pop(_ATTEMPT, None)
         attributes.pop(_SAVED, None)
 
 
-def _kind_of(arg: Any) -> Hashable:
+def _key_of(arg: Any) -> Hashable:
     if isinstance(arg, torch.Tensor):
         return arg.dtype, arg.is_cpu
     return arg if isinstance(arg, (bool, str)) else type(arg).__name__
 
 
-def _is_settled(habits: Habits, call: Hashable) -> bool:
-    known = call in habits.settled or len(habits.settled) >= _MAX_KINDS
-    return known and not habits.repaired and state.local.state.region.watcher is None
+def _is_settled(history: FunctionHistory, call: Hashable) -> bool:
+    known = call in history.settled or len(history.settled) >= _MAX_CALL_KEYS
+    return known and not history.repaired and state.local.state.region.watcher is None
 
 
-def _directly(habits: Habits, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _directly(history: FunctionHistory, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return run(*args, **kwargs)
     except refusals.ERRORS as error:
-        habits.repaired |= refusals.is_refusal(error)  # so that the next call is tried
+        history.repaired |= refusals.is_refusal(error)  # so that the next call is tried
         raise
 
 
 @dataclass
 class _Trial:
     function: type
-    habits: Habits
+    history: FunctionHistory
     phase: str
-    kind: Hashable
+    call_key: Hashable
     attempt: Attempt
 
     def run(
         self, as_given: Callable[[], Any], in_fp32: Callable[[], Any], clear: Callable[[], None]
     ) -> Any:
-        site, habits = state.local.state.site, self.habits
+        site, history = state.local.state.site, self.history
         if site is None or refusals.repair_mode() == "off":
-            habits.lowered = True
-            habits.settled.add((self.phase, self.kind))
+            history.ran_in_half = True
+            history.settled.add((self.phase, self.call_key))
             return as_given()
         if (self.function, self.phase) in site.fp32_functions:
             return in_fp32()
@@ -179,7 +186,7 @@ class _Trial:
             if not (refusals.is_refusal(error) and self.attempt.saw_half()):
                 raise
             clear()
-            if not self.attempt.take_back(error):
+            if not self.attempt.undo(error):
                 reason = (
                     f"{operation} was not run again in fp32, because it had already edited a "
                     "tensor in place or called a module."
@@ -193,13 +200,13 @@ class _Trial:
                     raise
                 refusals.rule_out(error)
                 raise error from None
-            habits.repaired = True
+            history.repaired = True
             site.fp32_functions.add((self.function, self.phase))
             refusals.note_repair(site, operation, error, _FIX)
             return result
 
     def _watched(self, as_given: Callable[[], Any]) -> Any:
-        thread, habits = state.local.state, self.habits
+        thread, history = state.local.state, self.history
         outer, repairs = thread.attempt, thread.repairs
 
         def attempted() -> Any:
@@ -211,7 +218,7 @@ class _Trial:
         finally:
             if outer is not None:
                 outer.include(self.attempt)
-        habits.lowered |= self.attempt.lowered and self.phase == "forward"
-        habits.repaired |= thread.repairs != repairs
-        habits.settled.add((self.phase, self.kind))
+        history.ran_in_half |= self.attempt.ran_in_half and self.phase == "forward"
+        history.repaired |= thread.repairs != repairs
+        history.settled.add((self.phase, self.call_key))
         return result

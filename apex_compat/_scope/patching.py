@@ -17,4 +17,6 @@ def _install() -> None:
     compiled.install()
     replay.install()
     for cls in _FAST_PATHS:
-        SCOPES.replace(cls, "forward", lambda own: lookalike(own, "training", repair.attention))
+        SCOPES.replace(
+            cls, "forward", lambda own: lookalike(own, "training", repair.unwatched_attention)
+        )

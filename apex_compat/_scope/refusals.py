@@ -58,6 +58,15 @@ def rule_out(error: BaseException) -> None:
     vars(error)[_RULED_OUT] = True
 
 
+def explained(site: Site, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function, and `explain` the error that it may raise."""
+    try:
+        return function(*args, **kwargs)
+    except ERRORS as error:
+        explain(error, site)
+        raise
+
+
 def explain(error: BaseException, site: Site, reason: str = "") -> None:
     """Add the cause and the fix to an error raised in a site, if half precision caused it."""
     if not _is_about_half(error):
@@ -74,7 +83,7 @@ def explain(error: BaseException, site: Site, reason: str = "") -> None:
         )
         site.watch_from_now_on()
     fix = "Cast its operands with .float(), under torch.autocast(device, enabled=False)."
-    if not region.native:
+    if not region.in_user_autocast:
         fix = (
             "Cast its operands with .float(), or call amp.keep_fp32() on its module. For a "
             "function of an extension, call amp.register_float_function(module, name)."
@@ -114,8 +123,8 @@ def note_repair(site: Site, operation: str, error: BaseException, fix: str) -> N
     cause = str(error).strip().partition("\n")[0][:200] or type(error).__name__
     if len(log.repairs) < MAX_REPAIRS:
         log.repairs[key] = Repair(str(site), operation, cause, fix)
-    if (site.kind, operation) not in log.warned:
-        log.warned.add((site.kind, operation))
+    if (site.label, operation) not in log.warned:
+        log.warned.add((site.label, operation))
         warnings.warn(
             f"apex_compat: {operation} in {site} refused its dtypes ({cause}) and now runs in "
             f"fp32. To fix it for good: {fix}",

@@ -38,7 +38,7 @@ class _Watcher(TorchFunctionMode):
         name, thread = getattr(func, "__name__", "an op"), state.local.state
         attempt = Attempt((*args, *kwargs.values())) if _is_composite(func, name) else None
         try:
-            if name in _REFUSED_IN_BACKWARD and not thread.region.half:
+            if name in _REFUSED_IN_BACKWARD and not thread.region.in_amp:
                 _check_operands(args)
             # Call the op in half even if it is known to fail. The failed call may save tensors, and
             # a checkpoint needs its recomputation to save the same ones as its forward pass.
@@ -84,7 +84,7 @@ def _can_retry(name: str, args: Any, kwargs: Any, error: Exception, tried: Attem
     if not under_autocast and not any(dtype in NARROW_DTYPES for dtype in dtypes):
         refusals.rule_out(error)
         return False
-    return tried is None or tried.take_back(error)
+    return tried is None or tried.undo(error)
 
 
 def _retry(site: Site, func: Any, name: str, args: Any, kwargs: Any, error: Exception) -> Any:
@@ -119,13 +119,13 @@ def watched(scope: Scope) -> Scope:
     return scope.but(watcher=WATCHER)
 
 
-def settle(site: Site, kind: Hashable) -> None:
+def settle(site: Site, call_key: Hashable) -> None:
     """Call after a watched call. Unless the site needed a repair, stop watching such calls."""
     if not (site.needs_watch or torch.jit.is_tracing() or refusals.repair_mode() == "always"):
-        site.settled.add(kind)
+        site.settled.add(call_key)
 
 
-def attention(training: bool, forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
+def unwatched_attention(training: bool, forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
     """Run an attention module unwatched in eval mode, where watching turns off its fast path."""
     if torch.compiler.is_compiling() or training:
         return forward(module, *args, **kwargs)

@@ -22,12 +22,12 @@ from torch.compiler import is_dynamo_compiling
 from apex_compat import _torch_private, _torch_support
 from apex_compat._patches import SCOPES
 from apex_compat._scope import functions, state
-from apex_compat._scope.functions import Habits
+from apex_compat._scope.functions import FunctionHistory
 from apex_compat._scope.sites import log
 from apex_compat._scope.state import Replay, Scope, local
 from apex_compat._torch_private import UNPACK_HOOK, function_of
 
-_SCOPE, _HABITS = "_amp_scope", "_amp_habits"
+_SCOPE, _HISTORY = "_amp_scope", "_amp_history"
 #: Functions from these packages handle their dtypes themselves, as torch.compile's do.
 _SELF_SUFFICIENT = ("torch.", "apex_compat.")
 #: torch's checkpoints restore autocast by themselves, but not the rest of a scope.
@@ -57,17 +57,17 @@ def resumed(scope: Scope) -> Scope:
 def _for_backward(scope: Scope, pending: bool) -> Scope:
     """The scope for the backward of code whose forward ran in ``scope``."""
     assert scope.autocast is not None
-    if scope.region.half or scope.region.dtype is not None:
+    if scope.region.in_amp or scope.region.dtype is not None:
         return scope
     replay = None
-    if scope.region.native and scope.autocast.enabled:
+    if scope.region.in_user_autocast and scope.autocast.enabled:
         replay = Replay(scope.autocast, pending)
     return Scope(scope.site, scope.region.but(replay=replay))
 
 
 def _needs_no_scope(region: state.Region) -> bool:
     """Whether only torch's autocast state needs restoring, as in an unwatched torch.amp step."""
-    return not (region.half or region.paused or region.dtype or region.watcher)
+    return not (region.in_amp or region.paused or region.dtype or region.watcher)
 
 
 def _enter_hooks(enter: Any, hooks: Any, args: Any, kwargs: Any) -> Any:
@@ -93,7 +93,9 @@ def _run_backward(run: Any, _: Any, args: Any, kwargs: Any) -> Any:
         if thread.site is None and thread.region is state.OUTSIDE:
             return run(*args, **kwargs)
         region = thread.region
-        ours = region.half or region.dtype is not None or (region.replay and region.replay.imposed)
+        ours = (
+            region.in_amp or region.dtype is not None or (region.replay and region.replay.imposed)
+        )
         autocast = state.Autocast.current(region.device_type).off() if ours else None
         return Scope(None, state.OUTSIDE, autocast).run(run, *args, **kwargs)
     finally:
@@ -108,12 +110,12 @@ def _init_context(ctx: Any, *_: Any) -> None:
     thread = local.state
     if thread.site is None and (thread.region is state.OUTSIDE or thread.region.compiled):
         return
-    if not hasattr(ctx, _HABITS) and not _prepare(type(ctx)):
+    if not hasattr(ctx, _HISTORY) and not _prepare(type(ctx)):
         return
-    habits = getattr(ctx, _HABITS)
-    if _needs_no_scope(thread.region) and (habits is None or habits.is_plain()):
+    history = getattr(ctx, _HISTORY)
+    if _needs_no_scope(thread.region) and (history is None or history.needs_no_scope()):
         return
-    if habits is None:
+    if history is None:
         vars(ctx)[_SCOPE] = _for_backward(Scope.current(), pending=False)
     else:
         thread.new_context = ctx
@@ -127,7 +129,7 @@ def _prepare(context_class: Any) -> bool:
         return False
     SCOPES.add("each custom Function that runs in a scope", lambda: _unprepare_all)
     _prepared.add(context_class)
-    setattr(context_class, _HABITS, None if home == _CHECKPOINTS else Habits())
+    setattr(context_class, _HISTORY, None if home == _CHECKPOINTS else FunctionHistory())
     for name in _torch_private.backward_entries(context_class):
         setattr(context_class, name, _backward_through(getattr(context_class, name)))
     if home != _CHECKPOINTS:
@@ -142,7 +144,7 @@ def _prepare(context_class: Any) -> bool:
 def _unprepare_all() -> None:
     for context_class in list(_prepared):
         entries = _torch_private.backward_entries(context_class)
-        for name in {*entries, "saved_tensors", "saved_variables", _HABITS} & {
+        for name in {*entries, "saved_tensors", "saved_variables", _HISTORY} & {
             *vars(context_class)
         }:
             delattr(context_class, name)
@@ -177,12 +179,12 @@ class _Forward(staticmethod):  # type: ignore[type-arg]
 
 
 def _forward(ctx: Any, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    habits = getattr(type(ctx), _HABITS)
-    result = functions.forward(function_of(ctx), habits, ctx, run, args, kwargs)
+    history = getattr(type(ctx), _HISTORY)
+    result = functions.forward(function_of(ctx), history, ctx, run, args, kwargs)
     scope = Scope.current()
     if _torch_private.opted_out_of_autocast(ctx):
         scope = scope.without_autocast()
-    vars(ctx)[_SCOPE] = _for_backward(scope, pending=habits.lowered)
+    vars(ctx)[_SCOPE] = _for_backward(scope, pending=history.ran_in_half)
     return result
 
 
@@ -191,11 +193,11 @@ def _backward_through(apply: Callable[..., Any]) -> Callable[..., Any]:
         scope = vars(ctx).get(_SCOPE)
         if scope is None:
             return apply(ctx, *grads)
-        if (habits := getattr(type(ctx), _HABITS)) is None:
+        if (history := getattr(type(ctx), _HISTORY)) is None:
             return scope.run(apply, ctx, *grads)
         replays = local.state.replays
-        result = scope.run(functions.backward, function_of(ctx), habits, ctx, apply, grads)
-        habits.recomputes = habits.recomputes or local.state.replays != replays
+        result = scope.run(functions.backward, function_of(ctx), history, ctx, apply, grads)
+        history.recomputes = history.recomputes or local.state.replays != replays
         return result
 
     return backward

@@ -11,7 +11,7 @@ MAX_REPAIRS = 256
 #: A scope that may stay open for the whole run is watched for this many backward passes, or this
 #: many model calls without grad mode, whichever comes first.
 _WATCHED_PASSES, _WATCHED_CALLS = 2, 256
-_MAX_KINDS_OF_CALL = 64
+_MAX_CALL_KEYS = 64
 _CALLERS = 10
 
 
@@ -28,7 +28,7 @@ class Site:
 
     Attributes:
         name: such as ``Net.encoder.0``, or a file and line.
-        kind: a module's class name, or what the line does.
+        label: a module's class name, or what the line does.
         settled: a key for each kind of call that was watched once and needed no repair. Calls
             differ in kind by train or eval mode, argument types and the like.
         needs_watch: whether an op in its own code had to be repaired.
@@ -39,7 +39,7 @@ class Site:
     """
 
     name: str
-    kind: str
+    label: str
     opener: Opener
     settled: set[Hashable] = field(default_factory=set)
     needs_watch: bool = False
@@ -48,8 +48,8 @@ class Site:
     watch_ends: int = 0
     calls_left: int = 0
 
-    def is_settled(self, kind: Hashable) -> bool:
-        return kind in self.settled or len(self.settled) >= _MAX_KINDS_OF_CALL
+    def is_settled(self, call_key: Hashable) -> bool:
+        return call_key in self.settled or len(self.settled) >= _MAX_CALL_KEYS
 
     def watch_from_now_on(self) -> None:
         self.needs_watch = True
@@ -64,7 +64,7 @@ class Site:
         return self.needs_watch or (log.passes < self.watch_ends and self.calls_left > 0)
 
     def __str__(self) -> str:
-        return self.name if self.name == self.kind else f"{self.name} ({self.kind})"
+        return self.name if self.name == self.label else f"{self.name} ({self.label})"
 
 
 @dataclass(frozen=True)

@@ -87,10 +87,10 @@ class Region(NamedTuple):
     Attributes:
         device_type: the device whose autocast settings are read and changed.
         dtype: the dtype of amp's autocast, or None. An fp32 island does not change it.
-        half: inside an initialized model or ``amp.autocast``, where `scope_key` is on.
+        in_amp: inside an initialized model or ``amp.autocast``, where `scope_key` is on.
         paused: inside ``disable_casts`` or a ``keep_fp32`` module.
-        native: inside the user's own autocast, under ``protect``.
-        island: inside a nested block that turns the user's autocast off.
+        in_user_autocast: inside the user's own autocast, under ``protect``.
+        user_autocast_off: inside a nested block that turns the user's autocast off.
         replay: set during the backward pass of code that ran under the user's autocast.
         watcher: the mode that repairs ops, while they are watched.
         probing: whether modules look for the first output that is not finite.
@@ -99,10 +99,10 @@ class Region(NamedTuple):
 
     device_type: str = "cpu"
     dtype: torch.dtype | None = None
-    half: bool = False
+    in_amp: bool = False
     paused: bool = False
-    native: bool = False
-    island: bool = False
+    in_user_autocast: bool = False
+    user_autocast_off: bool = False
     replay: Replay | None = None
     watcher: TorchFunctionMode | None = None
     probing: bool = False
@@ -156,7 +156,7 @@ class _Local(threading.local):
 local = _Local()
 #: The threads whose module calls must take `protect`'s slow path: under the user's own autocast,
 #: they are being watched, have turned it off, or are replaying.
-alert: set[ThreadState] = set()
+slow_path_threads: set[ThreadState] = set()
 
 
 class Scope(NamedTuple):
@@ -182,7 +182,7 @@ class Scope(NamedTuple):
 
     def casting(self, dtype: torch.dtype) -> Scope:
         """With amp's autocast on."""
-        region = self.region.but(dtype=dtype, paused=False, half=True)
+        region = self.region.but(dtype=dtype, paused=False, in_amp=True)
         return Scope(self.site, region, Autocast.on(region.device_type, dtype))
 
     def island(self) -> Scope:
@@ -228,8 +228,8 @@ class Change:
     def _apply(self) -> None:
         after, before = self._after, self._before
         _enter(after)
-        if after.region.half is not before.region.half:
-            scope_key.turn(after.region.half)
+        if after.region.in_amp is not before.region.in_amp:
+            scope_key.turn(after.region.in_amp)
         if (watcher := after.region.watcher) is not before.region.watcher:
             _torch_private.set_function_mode(watcher or before.region.watcher, watcher is not None)
 
@@ -240,8 +240,8 @@ class Change:
             _torch_private.set_function_mode(watcher, self._had_mode)
         _enter(before)
         local.state.attempt = self._attempt
-        if after.region.half is not before.region.half:
-            scope_key.turn(before.region.half)
+        if after.region.in_amp is not before.region.in_amp:
+            scope_key.turn(before.region.in_amp)
         if after.region.dtype is not None and before.region.dtype is None:
             torch.clear_autocast_cache()  # the next call may find other weights
 
@@ -268,9 +268,9 @@ def _enter(scope: Scope) -> None:
     thread.site, thread.region = scope.site, region
     if region.replay is not replay and any(r and r.imposed for r in (replay, region.replay)):
         torch.clear_autocast_cache()  # replay has no torch.autocast.__exit__ to clear it
-    if region.native and (region.watcher or region.island or region.replay):
-        alert.add(thread)
-    elif alert:
-        alert.discard(thread)
+    if region.in_user_autocast and (region.watcher or region.user_autocast_off or region.replay):
+        slow_path_threads.add(thread)
+    elif slow_path_threads:
+        slow_path_threads.discard(thread)
     if scope.autocast is not None:
         scope.autocast.apply()

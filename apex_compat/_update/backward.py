@@ -12,7 +12,7 @@ from apex_compat._update.stepper import Stepper
 
 
 class ScaledPass:
-    """Begins when built, and ends with `abort`, `delay` or `unscale`.
+    """A pass begins when this is built, and ends with `abort`, `delay` or `unscale`.
 
     Args:
         steppers: the optimizers whose gradients are to be unscaled.

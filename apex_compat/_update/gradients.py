@@ -38,7 +38,7 @@ class ScaledGradients:
         self._backups: list[tuple[Tensor, Tensor, Tensor | None]] = []
 
     def set_earlier_aside(self, copy: bool) -> None:
-        """Clear the model's gradients. ``copy`` is for memory that DDP is about to write to."""
+        """Clear the model's gradients, keeping the totals. ``copy`` them if DDP reuses them."""
         earlier = list(map(_grad, self.unmastered))
         if _any_present(earlier):
             self._earlier = [g.clone() if copy and g is not None else g for g in earlier]
@@ -47,7 +47,7 @@ class ScaledGradients:
 
     @torch.no_grad()
     def scale_earlier(self) -> None:
-        """Put the totals so far into the model, scaled, for a wrapper to reduce or keep."""
+        """Scale the earlier totals and put them in the model, where DDP or FSDP needs them."""
         self._back_up(self.unmastered)
         grads = _local(grads_of(self.unmastered))
         kernels.multiply(grads, grads, self.scale)
@@ -61,7 +61,7 @@ class ScaledGradients:
                 weight.grad, master.grad = (total * scale).to(weight.dtype), None
 
     def keep_delayed(self, their_scale: Scale) -> None:
-        """The model holds the gradients of delayed passes, and this pass adds to them."""
+        """Keep the gradients of delayed passes for this one to add to, at this one's scale."""
         self._back_up(self.weights + self.unmastered)
         if not is_same_scale(their_scale, self.scale):
             grads = _local(grads_of(self.weights + self.unmastered))
@@ -101,7 +101,7 @@ class ScaledGradients:
     def only_check(self, overflow: Tensor | None) -> bool:
         """`unscale`, but give the masters no gradients.
 
-        False, with nothing done, if a master has a gradient to add to or a half one is sparse.
+        Returns False and does nothing if a master has a gradient to add to or a half one is sparse.
         """
         grads = grads_of(self.weights)
         if not all_dense(grads) or any_gradient(self.masters):
@@ -133,7 +133,7 @@ class ScaledGradients:
 def add_to_masters(
     weights: Sequence[Tensor], masters: Sequence[Tensor], scale: Scale, overflow: Tensor | None
 ) -> None:
-    """Add the weights' gradients, unscaled, to their masters'. The former stay as they are."""
+    """Unscale the weights' gradients and add them to the masters'. The weights keep theirs."""
     grads, totals = list(map(_grad, weights)), list(map(_grad, masters))
     _accumulate(masters, grads, totals if _any_present(totals) else [], scale, overflow, False)
 
@@ -159,7 +159,7 @@ def _accumulate(
 
     Args:
         totals: empty if no parameter has one.
-        in_place: whether a gradient with no total becomes the total itself.
+        in_place: whether a gradient with no total is unscaled in place, and not into a copy.
     """
     if not params:
         return

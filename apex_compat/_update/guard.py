@@ -56,7 +56,7 @@ class GuardedOptimizer(torch.optim.Optimizer):
 
 
 def obeys_guard(cls: type) -> bool:
-    """Whether the class that defines this optimizer's ``step`` promises it."""
+    """Whether the class that defines this optimizer's ``step`` sets ``obeys_guard = True``."""
     if not issubclass(cls, GuardedOptimizer):
         return False
     # torch copies `step` into each subclass that it instantiates, so look for the first definition.
@@ -77,7 +77,7 @@ def takes_found_inf(optimizer: Any) -> bool:
     return all(id(param) in known or param.grad is None for param in chain.from_iterable(stateful))
 
 
-def reads_half_gradients(layers: Sequence[Any]) -> bool:
+def reads_half_gradients(optimizers: Sequence[Any]) -> bool:
     """Whether an optimizer has asked to do without master gradients, and no wrapper needs them."""
-    first, *wrappers = layers
+    first, *wrappers = optimizers
     return isinstance(first, GuardedOptimizer) and first.takes_half_gradients and not wrappers

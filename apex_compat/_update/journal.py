@@ -1,4 +1,4 @@
-"""What happened in past passes and steps, learned from the device without waiting for it."""
+"""The history behind the report and the warnings, read from the device without waiting."""
 
 import math
 import warnings
@@ -39,7 +39,7 @@ class ScaleHistory:
 
 
 class Journal:
-    """Takes in passes and steps in order, each as soon as its numbers have reached the host.
+    """Records passes and steps in order, each as soon as its numbers have reached the host.
 
     Args:
         on_skip: told the loss id that caused a skipped step, and that loss's scale.
@@ -59,7 +59,7 @@ class Journal:
         self._waiting: deque[tuple[Readback, Callable[[list[int]], None]]] = deque()
 
     def warn(self, message: str) -> None:
-        """Say once why training cannot work as the script means it to."""
+        """Give each warning once."""
         if message not in self.warned:
             self.warned.add(message)
             warnings.warn(f"apex_compat: {message}", stacklevel=2)
@@ -114,7 +114,7 @@ class Journal:
             take(flags)
 
     def flush(self) -> None:
-        """Wait for everything that is still on its way."""
+        """Wait for the numbers that the device has yet to send."""
         while self._waiting:
             self._take_next()
 

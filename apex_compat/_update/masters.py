@@ -30,12 +30,12 @@ _LINK = "_amp_weight"
 
 @dataclass(eq=False)
 class _Agreement:
-    """What some weights and their masters were like when they last agreed.
+    """A record of some weights from when each last equalled its rounded master.
 
     Attributes:
         versions: the masters' version counters.
         handed_out: whether the script has been given the masters since, and may have edited them.
-        current: False once one of its pairs has moved on to another agreement.
+        current: False once another optimizer has put one of these pairs in a record of its own.
     """
 
     fingerprints: Tensor
@@ -58,7 +58,7 @@ _pairs: dict[int, _Pair] = {}
 
 
 class _Link(weakref.ref):  # type: ignore[type-arg]
-    """On a master: its weight. A copy or pickle of both keeps the pair, as plain data."""
+    """A master's weak reference to its weight. Copying or pickling both keeps them paired."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return OrderedDict, (), None, None, iter([("weight", self())])
@@ -85,7 +85,7 @@ def weight_behind(param: Tensor) -> Tensor:
 
 
 def master_of(weight: Tensor) -> Tensor:
-    """Its master, made now if need be. It starts from the rounded value, as apex's did."""
+    """The weight's master, made if need be. It starts from the rounded value, as apex's did."""
     with torch.inference_mode(False):
         if id(weight) not in _pairs:
             _pair(weight, weight.detach().float().requires_grad_())
@@ -133,7 +133,7 @@ def release(weight: Tensor) -> None:
 
 
 def show_master_edits(weight_ids: Iterable[int], look_anyway: bool = False) -> None:
-    """Before these weights are used: write to them whatever the script did to their masters."""
+    """Before these weights are used, write any edits of their masters to them."""
     pairs = list(filter(None, map(_pairs.get, weight_ids)))
     if pairs and (look_anyway or _may_be_edited(pairs)):
         weights = [weight for pair in pairs if (weight := pair.weight()) is not None]
@@ -162,7 +162,8 @@ class Pairs:
     def adopt_weight_edits(self, flags: Tensor | None = None) -> list[int]:
         """Where a weight was edited, make its master round to it. Returns the values of ``flags``.
 
-        The fingerprints come along in that host read. Without one, a GPU compares them by itself.
+        One host read fetches both the flags and the fingerprints. Without ``flags``, a GPU compares
+        the fingerprints on the device, and the host does not wait.
         """
         if not self.weights:
             return [] if flags is None else Readback(flags, wait=True).values()
@@ -202,7 +203,7 @@ class Pairs:
             self._agree(now)
 
     def write_weights(self, done: Collection[int] = ()) -> None:
-        """Round each master into its weight, unless a kernel has, and ``done`` holds its ``id``."""
+        """Round the masters into the weights. ``done`` has the ids of those already rounded."""
         if done:
             rest = [master for master in self.masters if id(master) not in done]
             kernels.round_into(list(map(weight_behind, rest)), rest)
@@ -232,7 +233,7 @@ class Pairs:
 
     @torch.inference_mode(False)
     def _gather(self) -> _Agreement:
-        """Move our pairs into one agreement. Other optimizers may have put them in their own."""
+        """Put these pairs in one `_Agreement`. Another optimizer's may hold some of them."""
         pairs = [_pairs[id(weight)] for weight in self.weights]
         device = self.weights[0].device if pairs else torch.device("cpu")
         sources: dict[_Agreement | None, list[int]] = defaultdict(list)

@@ -23,7 +23,7 @@ class Parameters:
     """What one optimizer updates. Masters are made at the first `refresh`, as late as in apex.
 
     Attributes:
-        layers: the optimizer and the wrappers around it, innermost first.
+        optimizers: the optimizer and the wrappers around it, innermost first.
         wrapped: whether a wrapper has methods that amp does not see, which may edit masters.
         has_frozen: whether a half weight has no master, and would get one if it were unfrozen.
         pairs: the half weights that have a master, and those masters.
@@ -34,7 +34,7 @@ class Parameters:
 
     def __init__(self) -> None:
         self.use_masters = False
-        self.layers: list[Any] = []
+        self.optimizers: list[Any] = []
         self.wrapped = self.has_frozen = False
         self.pairs = masters.Pairs([])
         self.unmastered: list[Tensor] = []
@@ -49,7 +49,7 @@ class Parameters:
         return self._ids is not None
 
     def held(self) -> list[Tensor]:
-        return flat_params(self.layers[-1])
+        return flat_params(self.optimizers[-1])
 
     def in_model(self) -> list[Tensor]:
         """The tensors whose ``.grad`` a backward pass writes."""
@@ -61,7 +61,7 @@ class Parameters:
     def unclaimed(
         self, claimed: set[int] | None
     ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
-        """Its weights, masters and unmastered parameters, but for those whose ids are claimed."""
+        """The weights, masters and unmastered parameters that are not in ``claimed``. Adds them."""
         if claimed is None:
             return self.pairs.weights, self.pairs.masters, self.unmastered
         weights = [weight for weight in self.pairs.weights if id(weight) not in claimed]
@@ -86,8 +86,8 @@ class Parameters:
         """``once_trained`` has the ids of frozen weights that need a master too."""
         if self.use_masters:
             replicas.refuse_sharding(list(map(masters.weight_behind, self.held())))
-        for layer in self.layers:
-            for group in layer.param_groups:
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
                 self._fill(group["params"], once_trained)
         held = self.held()
         behind = {id(param): (param, masters.weight_behind(param)) for param in held}
@@ -101,8 +101,8 @@ class Parameters:
 
     def take_masters_out(self) -> None:
         """Undo the first `rebuild`, whose masters were all new. Their state stays in fp32."""
-        for layer in self.layers:
-            for group in layer.param_groups:
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
                 group["params"][:] = map(masters.weight_behind, group["params"])
         for master, weight in zip(self.pairs.masters, self.pairs.weights, strict=True):
             self._move_state(master, weight, master.dtype)
@@ -113,7 +113,7 @@ class Parameters:
         """Run the optimizer's ``add_param_group``, which cannot see the weights behind masters."""
         if not self.made:
             self.rebuild()
-        groups, taken = self.layers[-1].param_groups, set(map(id, self.held()))
+        groups, taken = self.optimizers[-1].param_groups, set(map(id, self.held()))
         add()
         self._fill(groups[-1]["params"])
         if not taken.isdisjoint(map(id, groups[-1]["params"])):
@@ -124,7 +124,7 @@ class Parameters:
             )
 
     def _fill(self, slots: list[Tensor], once_trained: Collection[int] = ()) -> None:
-        """Put the right tensor in each slot. In place, since LBFGS and wrappers share the list."""
+        """Swap weights and masters as needed, in place, since LBFGS and wrappers share the list."""
         for index, param in enumerate(slots):
             wanted = weight = masters.weight_behind(param)
             masters.release(weight)
@@ -136,8 +136,8 @@ class Parameters:
                 self._move_state(param, wanted, wanted.dtype)
 
     def _move_state(self, old: Tensor, new: Tensor, dtype: torch.dtype) -> None:
-        for layer in self.layers:
-            states = getattr(layer, "state", None)
+        for optimizer in self.optimizers:
+            states = getattr(optimizer, "state", None)
             if isinstance(states, dict) and old in states:
                 states[new] = states.pop(old)
                 cast_state(states[new], dtype)

@@ -17,7 +17,7 @@ from apex_compat._torch_private import version
 from apex_compat._update import gradients
 from apex_compat._update.masters import masters_of
 
-#: On a gradient that is scaled, or that a master has already been given.
+#: Marks a half gradient that no master may be given: it is scaled, or was given already.
 _SPENT = "_amp_spent"
 
 
@@ -26,9 +26,9 @@ class PlainGradients:
 
     def __init__(self) -> None:
         self._hooks: dict[int, tuple[weakref.ref[Tensor], RemovableHandle]] = {}
-        #: Written to by the pass that is running, or by plain ones since the last scaled pass.
+        #: The weights that the running pass, or plain ones since the last scaled pass, wrote to.
         self._written: set[int] = set()
-        #: Written to by plain passes before that.
+        #: The weights that plain passes wrote to before the last scaled pass.
         self._plain: set[int] = set()
         #: The masters that were given a plain gradient, with that gradient's version.
         self._given: dict[int, tuple[Tensor, int]] = {}
@@ -50,7 +50,7 @@ class PlainGradients:
         self._written.clear()
 
     def scaled_pass_ends(self, mine: bool) -> None:
-        """``mine`` is whether the pass was given this optimizer, whose step will `forget`."""
+        """Unless the pass was given this optimizer (``mine``), mark its gradients as scaled."""
         if not mine:
             self._plain -= self._written
             _spend(self._weights(self._written))
@@ -84,13 +84,13 @@ class PlainGradients:
         for weight, master in zip(new, masters, strict=True):
             self._given[id(weight)] = master, version(weight.grad)
 
-    def take_back(self) -> None:
+    def clear_given(self) -> None:
         """Before a scaled pass: clear the masters that were given plain gradients."""
         gradients.clear(master for master, _ in self._given.values())
         self._given.clear()
 
     def forget(self, weights: list[Tensor]) -> None:
-        """After a step or a zeroing: no gradient that exists now is new."""
+        """After ``step`` or ``zero_grad``, mark every existing half gradient as used."""
         for known in (self._written, self._plain, self._given):
             known.clear()
         _spend(weights)

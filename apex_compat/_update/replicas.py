@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from apex_compat._patches import MODELS, Undo
 
-#: Each with the ids of its parameters. These are listed at its first pass, when it has them all.
+#: Each wrapper's parameters, by id. The list is completed at its first pass, when it has them all.
 _wrappers: "weakref.WeakKeyDictionary[nn.Module, set[int]]" = weakref.WeakKeyDictionary()
 _unlisted: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
@@ -20,7 +20,7 @@ class Replication(NamedTuple):
 
     Attributes:
         wrapped: whether a wrapper averages them, in this pass or a later one.
-        local: whether that is a later one, as under ``no_sync``.
+        local: whether the averaging is left to a later pass, as under ``no_sync``.
         overwrites: whether the averaging writes to the memory of the gradients that exist now.
         shards: the process groups over which they are sharded, so that a rank sees only a part.
     """
@@ -103,7 +103,7 @@ def replication_of(params: Sequence[Tensor]) -> Replication:
 
 
 def _will_average(wrapper: Any) -> bool:
-    """torch's wrapper decided this in ``forward``. Ours decides it during backward."""
+    """Whether this pass averages. torch's DDP decides that in ``forward``, ours in backward."""
     return bool(getattr(wrapper, "require_forward_param_sync", wrapper.require_backward_grad_sync))
 
 

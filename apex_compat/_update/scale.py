@@ -56,7 +56,7 @@ class LossScale:
     Reading ``value`` or ``unskipped`` waits for the device. Training does neither.
 
     Attributes:
-        overflow: the flag of the latest pass. Each pass gets a new one, so others may keep it.
+        overflow: the flag of the latest pass. Each pass gets a new one, so it is safe to keep.
         overrides: how often the script has set or moved the scale itself.
     """
 
@@ -177,7 +177,7 @@ class ScaleSnapshot:
 
 @dataclass(eq=False)
 class Check:
-    """One pass's overflow flag. Its optimizers share it, and it moves the scale once."""
+    """One pass's overflow flag, which its optimizers share. It updates the scale only once."""
 
     loss_id: int
     scaler: LossScale
@@ -193,7 +193,7 @@ class Check:
 def move_scales(
     checks: Iterable[Check], loss: torch.Tensor | None = None
 ) -> Iterator[tuple[int, torch.Tensor]]:
-    """Count the checks of each scale as one pass. Yields its loss id and its new state."""
+    """Update each scale once for all its checks. Yields its loss id and its new state."""
     flags: dict[tuple[int, LossScale], torch.Tensor] = {}
     for check in checks:
         if not check.counted and check.overrides == check.scaler.overrides:

@@ -17,7 +17,7 @@ class Passes:
 
     Attributes:
         overflows: a flag on the device for each loss id. Any that is set skips the step.
-        uncounted: the checks that may not have moved their scale yet.
+        uncounted: the overflow checks that may have yet to update their loss scale.
         local: whether the totals include a pass that has not been averaged across ranks.
         recheck: whether the flag of an earlier pass was dropped. The script may have kept its
             gradients, so the step must check them all.
@@ -31,7 +31,7 @@ class Passes:
     identity: object = field(default_factory=object)
 
     def after(self, check: Check | None, local: bool) -> "Passes":
-        """These and one more."""
+        """These passes and a new one, whose overflow check is ``check``."""
         if check is None:
             return replace(self, local=self.local or local)
         flag = either(check.flag, self.overflows.get(check.loss_id))
@@ -40,7 +40,7 @@ class Passes:
         return Passes(overflows, uncounted, self.local or local, self.recheck, self.identity)
 
     def with_overflow(self, flag: Tensor) -> "Passes":
-        """With a flag that belongs to no one pass."""
+        """These passes with one more overflow flag, from a check of all the gradients."""
         loss_id = next(iter(self.overflows), 0)
         flag = either(flag, self.overflows.get(loss_id))
         return replace(self, overflows=self.overflows | {loss_id: flag})
@@ -87,7 +87,7 @@ class Scaled:
 
 @dataclass(frozen=True, eq=False)
 class Open(Scaled):
-    """Inside ``scale_loss``. ``gradients`` holds the earlier ones, to add or to go back to."""
+    """Inside ``scale_loss``. ``gradients`` keeps the earlier totals, to add or to restore."""
 
     before: "State"
 
@@ -101,8 +101,9 @@ class Ready:
     """The optimizer's parameters hold the unscaled totals.
 
     Attributes:
-        had_gradients: whether the model had any then. If it has none later, it was zeroed.
-        averaged: whether a data-parallel wrapper has made them the same on all ranks.
+        had_gradients: whether the model had gradients when the last pass ended. If it has none
+            later, the script has called ``model.zero_grad()``.
+        averaged: whether a data-parallel wrapper has averaged the gradients across ranks.
         unmaterialized: with ``materialize_master_grads=False``, the pass whose half gradients are
             checked but still scaled, for the optimizer to read from the model.
     """

@@ -52,15 +52,16 @@ class Stepper:
     # A scaled pass
 
     def begin(self, snapshot: ScaleSnapshot, claimed: set[int] | None = None) -> None:
-        """Make room for scaled gradients, or go on adding to those that the model holds.
+        """Set earlier gradients aside for a new pass, or keep them if they are still scaled.
 
         Args:
-            claimed: when optimizers share a pass, the parameters that another has taken, by id.
+            claimed: if optimizers share the pass, the ids of the parameters that one of them
+                already unscales. This call adds its own.
         """
         params = self.params
         params.refresh()
         replication = replicas.replication_of(params.in_model())
-        self._settle_earlier(snapshot, replication)
+        self._drop_or_unscale_earlier(snapshot, replication)
         before, scaled = self._state, ScaledGradients(*params.unclaimed(claimed), snapshot.value)
         passes = Passes(recheck=before.recheck) if isinstance(before, Idle) else before.passes
         if isinstance(before, Scaled):
@@ -77,7 +78,7 @@ class Stepper:
         return isinstance(self._state, Scaled) and self._state.snapshot is snapshot
 
     def abort(self) -> None:
-        """After an exception: everything is as it was before the block."""
+        """After an exception, restore the state and the gradients from before the block."""
         state = self._state
         assert isinstance(state, Open)
         state.gradients.undo()
@@ -97,7 +98,7 @@ class Stepper:
     def unscale(block: Sequence["Stepper"], overflow: Tensor | None) -> list[Check]:
         """End a block for all its optimizers. If ``overflow`` gets set, they all skip.
 
-        Returns their checks that have not moved a scale yet, this pass's among them.
+        Returns their overflow checks that have yet to update a scale, including this pass's.
         """
         states = [state for each in block if isinstance(state := each._state, Scaled)]
         halves = [each._unscale(state, overflow) for each, state in zip(block, states, strict=True)]
@@ -129,14 +130,14 @@ class Stepper:
             gradients.add_to_masters(half.weights, half.masters, half.scale, None)
             self._state = replace(state, unmaterialized=None)
 
-    def _settle_earlier(self, snapshot: ScaleSnapshot, replication: Replication) -> None:
-        """Before a pass: drop or unscale the gradients that it must not simply add to."""
+    def _drop_or_unscale_earlier(self, snapshot: ScaleSnapshot, replication: Replication) -> None:
+        """Before a pass, drop or unscale the earlier gradients that it cannot add to."""
         state, params = self._state, self.params
         if isinstance(state, Open):
             return
         self._warn_of_plain_backward()
         if isinstance(state, Idle):
-            params.plain.take_back()
+            params.plain.clear_given()
             if state.shared and not params.has_gradients():
                 gradients.clear(params.pairs.masters)
         elif isinstance(state, Ready):
@@ -158,7 +159,7 @@ class Stepper:
         scaled = state.gradients
         if isinstance(state, Open):  # step() was called inside the scale_loss block
             self.params.plain.scaled_pass_ends(mine=True)
-        if reads_half_gradients(self.params.layers) and scaled.only_check(overflow):
+        if reads_half_gradients(self.params.optimizers) and scaled.only_check(overflow):
             return scaled
         scaled.unscale(overflow)
         return None
@@ -175,7 +176,7 @@ class Stepper:
     # Between the passes and the step
 
     def hand_out_masters(self) -> None:
-        """For a script that is about to read or edit the masters and their gradients."""
+        """Bring the masters' gradients up to date, since the script may read or edit them."""
         # In Ready, the pass has just checked the layouts, and the step checks them again.
         self.params.refresh(layouts=not isinstance(self._state, Ready))
         self.params.pairs.hand_out()
@@ -205,7 +206,7 @@ class Stepper:
     # The step
 
     def prepare_step(self) -> Ready:
-        """Leave unscaled gradients and their flags with the optimizer, however they were made."""
+        """Give the optimizer unscaled gradients and their overflow flags, from any state."""
         if isinstance(self._state, Scaled):
             self._unscale_block_of(self._state)
         self.params.refresh()
@@ -229,14 +230,14 @@ class Stepper:
         return state
 
     def end_step(self, passes: Passes, flags: Tensor | list[int] | None) -> None:
-        """``flags`` are those of ``passes``, on the device or already read."""
+        """Go to Idle. ``flags`` are those of ``passes``, on the device or already read."""
         waiting = (p for p in self._peers if p is not self and not isinstance(p.state, Idle))
         shared = (key for peer in waiting for key in peer.params.model_weights)
         self._forget(frozenset(shared if self.params.model_weights else ()), recheck=False)
         self._journal.step(list(passes.overflows), flags)
 
     def _forget(self, keep: frozenset[int], recheck: bool) -> None:
-        """``keep`` has the ids of masters whose gradients another optimizer is yet to step."""
+        """Drop the masters' gradients, except those in ``keep``, which another optimizer needs."""
         masters, weights = self.params.pairs.masters, self.params.pairs.weights
         gradients.clear([m for m in masters if id(m) not in keep] if keep else masters)
         self.params.plain.forget(weights)

@@ -17,22 +17,22 @@ from apex_compat._update.stepper import Stepper
 MAX_CLOSURE_RETRIES = 32
 
 
-def step(stepper: Stepper, run: Callable[[], Any], plain: Any = None) -> Any:
-    """Step an optimizer that knows nothing of amp. Unless it can skip by itself, the host waits.
+def step(stepper: Stepper, run: Callable[[], Any], bare: Any = None) -> Any:
+    """Step an optimizer that is not ours. The host reads the flag, unless the device can skip.
 
     Args:
-        plain: the optimizer, if ``run`` is torch's own ``step``, with no hooks or arguments.
+        bare: the optimizer, if ``run`` is torch's own ``step``, with no hooks or arguments.
     """
     passes, params = stepper.prepare_step().passes, stepper.params
     stepper.materialize()
     flags: Any = passes.stacked()
-    if flags is not None and flags.is_cuda and plain is not None and takes_found_inf(plain):
+    if flags is not None and flags.is_cuda and bare is not None and takes_found_inf(bare):
         params.pairs.adopt_weight_edits()
-        plain.found_inf = flags.amax().float()
+        bare.found_inf = flags.amax().float()
         try:
             result = _update(params, run)
         finally:
-            del plain.found_inf
+            del bare.found_inf
     else:
         flags = params.pairs.adopt_weight_edits(flags)
         result = None if any(flags) else _update(params, run)
@@ -56,7 +56,7 @@ def fused_step(stepper: Stepper, optimizer: GuardedOptimizer, run: Callable[[], 
 
 
 class _Overflowed(Exception):
-    """Leaves an optimizer's ``step`` from its closure, before anything has been updated."""
+    """Raised by the closure to leave the optimizer's ``step`` before it updates anything."""
 
     def __init__(self, loss: Any) -> None:
         self.loss = loss
@@ -133,8 +133,8 @@ def _update(params: Parameters, run: Callable[[], Any]) -> Any:
     """Run code that updates the masters, and round them into the weights."""
     pairs, hooked = params.pairs, []
     if pairs.masters:
-        layers = (layer for layer in params.layers if isinstance(layer, torch.optim.Optimizer))
-        hooked = list(filter(_torch_private.has_step_hooks, layers))
+        optimizers = (each for each in params.optimizers if isinstance(each, torch.optim.Optimizer))
+        hooked = list(filter(_torch_private.has_step_hooks, optimizers))
     if not hooked:
         try:
             return run()
@@ -147,8 +147,8 @@ def _update(params: Parameters, run: Callable[[], Any]) -> Any:
     # A step hook may edit the weights, so they must be up to date on both sides of the update.
     with contextlib.ExitStack() as hooks:
         hooks.callback(lambda: params.pairs.show_master_edits())
-        for layer in hooked:
-            hooks.enter_context(layer.register_step_pre_hook(adopt))
-            after = layer.register_step_post_hook(lambda *_: pairs.write_weights())
+        for optimizer in hooked:
+            hooks.enter_context(optimizer.register_step_pre_hook(adopt))
+            after = optimizer.register_step_post_hook(lambda *_: pairs.write_weights())
             _torch_private.run_first(hooks.enter_context(after))
         return run()

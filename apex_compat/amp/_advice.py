@@ -80,7 +80,7 @@ class Advice:
     ) -> None:
         for stepper in steppers:
             self.check_scaling(stepper, loss_scale)
-            self._watch(stepper).look(stepper)
+            self._watch(stepper).check(stepper)
         if loss_id not in self._inspected and process.half_dtype is not None:
             self._inspected.add(loss_id)
             if _has_bce_of_half_sigmoid(loss.grad_fn):
@@ -94,9 +94,9 @@ class Advice:
         """Call at the end of a ``scale_loss`` block, before the gradients are unscaled."""
         for stepper, watch in list(self._watches.items()):
             if stepper in steppers:
-                watch.look(stepper)
+                watch.check(stepper)
             else:
-                watch.overlook()
+                watch.ignore_edits()
         if steppers and not any(stepper in self._trained for stepper in steppers):
             params = [param for stepper in steppers for param in stepper.params.in_model()]
             if gradients.any_gradient(params) or _in_a_model(params):
@@ -106,7 +106,7 @@ class Advice:
 
     def before_step(self, stepper: Stepper) -> None:
         if stepper in self._watches:
-            self._watches[stepper].look(stepper)
+            self._watches[stepper].check(stepper)
 
     def check_scaling(self, stepper: Stepper, loss_scale: Any) -> None:
         if stepper.loss_scale != loss_scale and _kind(stepper.loss_scale) != _kind(loss_scale):

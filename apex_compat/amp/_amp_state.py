@@ -98,7 +98,7 @@ class AmpState:
             if stepper.params.made:
                 stepper.params.refresh()
 
-    def took_half_model(self, wrapper: str, params: list[torch.Tensor]) -> None:
+    def warn_if_bf16_ignored(self, wrapper: str, params: list[torch.Tensor]) -> None:
         """Warn that ``--bf16`` has no effect, if an FP16_Optimizer was given fp16 parameters."""
         if any(param.dtype is torch.float16 for param in params):
             self.advice.check_bf16_option(

@@ -47,7 +47,7 @@ class ClippingWatch:
         self._peak: Tensor | None = None
         self._looks = 0
 
-    def look(self, stepper: Stepper) -> None:
+    def check(self, stepper: Stepper) -> None:
         """Check for an edit. Call at both ends of a ``scale_loss`` block, and before a step."""
         weight, state = self._weight(), stepper.state
         if weight is None:
@@ -66,7 +66,7 @@ class ClippingWatch:
                 ):
                     self._judge_left_over(grad)
 
-    def overlook(self) -> None:
+    def ignore_edits(self) -> None:
         """Ignore edits so far. Call after another optimizer's pass, where DDP may have made one."""
         if (grad := self._grad()) is not None:
             self._last_version = version(grad)

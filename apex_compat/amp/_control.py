@@ -28,7 +28,7 @@ def keep_fp32(target: Target) -> Target:
             f"amp.keep_fp32 got {target!r}. Pass a module or a module class. For a function, use "
             "amp.float_function."
         )
-    _models.make_fp32(models.keep_fp32(target))
+    _models.uncast_and_drop_masters(models.keep_fp32(target))
     _amp_state.refresh_optimizers()
     return target
 
@@ -52,7 +52,9 @@ def _autocast(site: Site) -> Iterator[None]:
         yield
         return
     op_table.install(autocast=True)
-    scope = blocks.scope_at(site).but(device_type=_models.current_device_type(), native=False)
+    scope = blocks.scope_at(site).but(
+        device_type=_models.current_device_type(), in_user_autocast=False
+    )
     with blocks.Block(scope.casting(half), None):
         yield
 
@@ -68,7 +70,7 @@ def restore(model: Any, optimizer: Any = None) -> Any:
     for each in optimizers:
         _optimizers.check(each)
     for each in model_list:
-        _models.make_fp32(each.modules())
+        _models.uncast_and_drop_masters(each.modules())
         models.unwrap(each)
     for each in optimizers:
         _optimizers.release(each)

@@ -31,22 +31,24 @@ class Methods:
         self._stepper = stepper
         self._running = False
 
-    def for_layer(self, layer: Any) -> dict[str, Method]:
-        """The methods to set on ``layer``, which is an optimizer or a wrapper around one."""
-        ours: dict[str, Method] = dict.fromkeys(_custom_methods(layer), self._custom)
+    def for_optimizer(self, optimizer: Any) -> dict[str, Method]:
+        """The methods to set on ``optimizer``, which is an optimizer or a wrapper around one."""
+        ours: dict[str, Method] = dict.fromkeys(_custom_methods(optimizer), self._custom)
         ours |= {
-            "step": functools.partial(self._step, layer, _may_skip_by_itself(layer)),
+            "step": functools.partial(self._step, optimizer, _may_skip_by_itself(optimizer)),
             "zero_grad": self._zero_grad,
             "state_dict": self._state_dict,
             "load_state_dict": self._load_state_dict,
             "add_param_group": self._add_param_group,
         }
-        present = (name for name in ours if hasattr(layer, name))
-        return {name: self._bound(layer, name, ours[name]) for name in present} | self._private()
+        present = (name for name in ours if hasattr(optimizer, name))
+        return {
+            name: self._bound(optimizer, name, ours[name]) for name in present
+        } | self._private()
 
-    def _bound(self, layer: Any, name: str, ours: Method) -> Method:
+    def _bound(self, optimizer: Any, name: str, ours: Method) -> Method:
         """``ours`` as a bound method with the original's attributes. LR schedulers need both."""
-        run = getattr(layer, name)
+        run = getattr(optimizer, name)
         ours = torch.compiler.disable(ours)  # our kernels cannot run on fake tensors
         nests = name == "zero_grad"  # a closure calls zero_grad inside step
 
@@ -56,7 +58,7 @@ class Methods:
                 run(*args, **kwargs) if self._running and not nests else ours(run, *args, **kwargs)
             )
 
-        return types.MethodType(method, layer)
+        return types.MethodType(method, optimizer)
 
     def _unpatched(self, run: Method, *args: Any, **kwargs: Any) -> Any:
         self._running = True
@@ -65,8 +67,8 @@ class Methods:
         finally:
             self._running = False
 
-    def _step(self, layer: Any, may_skip: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
-        setattr(layer, _torch_private.STEP_WAS_CALLED, True)
+    def _step(self, optimizer: Any, may_skip: bool, run: Method, *args: Any, **kwargs: Any) -> Any:
+        setattr(optimizer, _torch_private.STEP_WAS_CALLED, True)
         check_statistics()
         stepper, original = self._stepper, functools.partial(self._unpatched, run)
         _amp_state.advice.before_step(stepper)
@@ -81,11 +83,11 @@ class Methods:
         scope = state.here().paused().but(watcher=None)
         # The host must decide whether to skip if there are step hooks, which must not run in a
         # skipped step, or arguments, which may hold other gradients.
-        plain = may_skip and not (args or kwargs or _torch_private.has_step_hooks(layer))
-        if plain and isinstance(layer, GuardedOptimizer):
-            return scope.run(steps.fused_step, stepper, layer, run)
+        on_device = may_skip and not (args or kwargs or _torch_private.has_step_hooks(optimizer))
+        if on_device and isinstance(optimizer, GuardedOptimizer):
+            return scope.run(steps.fused_step, stepper, optimizer, run)
         update = functools.partial(original, *args, **kwargs)
-        return scope.run(steps.step, stepper, update, layer if plain else None)
+        return scope.run(steps.step, stepper, update, optimizer if on_device else None)
 
     def _zero_grad(self, run: Method, *args: Any, **kwargs: Any) -> None:
         if self._stepper.params.use_masters:
@@ -134,17 +136,19 @@ class Methods:
         }
 
 
-def _may_skip_by_itself(layer: Any) -> bool:
-    """Whether ``layer.step`` can skip on the device, and nothing but a scheduler has wrapped it."""
-    unwrapped = "step" not in vars(layer) or hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
-    return unwrapped and (type(layer) in TAKE_FOUND_INF or obeys_guard(type(layer)))
+def _may_skip_by_itself(optimizer: Any) -> bool:
+    """Whether its ``step`` can skip on the device, and nothing but a scheduler has wrapped it."""
+    unwrapped = "step" not in vars(optimizer) or hasattr(
+        optimizer.step, _torch_private.STEP_IS_TRACKED
+    )
+    return unwrapped and (type(optimizer) in TAKE_FOUND_INF or obeys_guard(type(optimizer)))
 
 
-def _custom_methods(layer: Any) -> list[str]:
+def _custom_methods(optimizer: Any) -> list[str]:
     """The public methods that a class from outside torch and this package adds."""
     return [
         name
-        for cls in type(layer).__mro__
+        for cls in type(optimizer).__mro__
         if not cls.__module__.startswith(("torch.", "apex_compat."))
         for name, value in vars(cls).items()
         if inspect.isfunction(value)

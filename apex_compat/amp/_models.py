@@ -35,8 +35,8 @@ def check_order(models: list[nn.Module], policy: Policy) -> None:
     if policy.model_dtype not in HALF_DTYPES:
         return
     given = [module for model in models for module in model.modules()]
-    uncast = [p for m in given if not _stays(m, policy) for p in m.parameters(recurse=False)]
-    around: list[nn.Module] = given + replicas.wrappers_around(uncast)
+    to_cast = [p for m in given if not _is_cast_for(m, policy) for p in m.parameters(recurse=False)]
+    around: list[nn.Module] = given + replicas.wrappers_around(to_cast)
     if (wrapper := next(filter(replicas.is_reducing_wrapper, around), None)) is not None:
         raise RuntimeError(
             f"A {type(wrapper).__name__} has set up its gradient reduction for this model's fp32 "
@@ -94,15 +94,15 @@ def bare(model: nn.Module) -> nn.Module:
 def prepare(models: list[nn.Module], policy: Policy) -> None:
     roots = [bare(model) for model in models]
     for root in roots:
-        if not _stays(root, policy):
-            back_to_fp32(root.modules())
+        if not _is_cast_for(root, policy):
+            uncast(root.modules())
     for root in roots:
         forward.prepare(root, policy, roots)
         for param in root.parameters():
             masters.release(param)
 
 
-def back_to_fp32(modules: Iterable[nn.Module]) -> None:
+def uncast(modules: Iterable[nn.Module]) -> None:
     """Cast these modules back to fp32, and give their weights the masters' unrounded values."""
     modules = list(modules)
     params = [param for module in modules for param in module.parameters(recurse=False)]
@@ -112,15 +112,15 @@ def back_to_fp32(modules: Iterable[nn.Module]) -> None:
         masters.give_back_precision(param)
 
 
-def make_fp32(modules: Iterable[nn.Module]) -> None:
-    """Like `back_to_fp32`, and also discard the masters."""
-    back_to_fp32(modules := list(modules))
+def uncast_and_drop_masters(modules: Iterable[nn.Module]) -> None:
+    """Like `uncast`, and also discard the masters."""
+    uncast(modules := list(modules))
     for module in modules:
         for param in module.parameters(recurse=False):
             masters.release(param)
 
 
-def _stays(module: nn.Module, policy: Policy) -> bool:
+def _is_cast_for(module: nn.Module, policy: Policy) -> bool:
     """Whether an earlier ``initialize`` has cast the module's weights as this policy would."""
     earlier = casts_of(module)
     return earlier is not None and _weight_rules(earlier.policy) == _weight_rules(policy)

@@ -23,25 +23,25 @@ _REPLACED = "_amp_replaced"
 _MAX_WRAPPERS = 8
 
 
-def layers_of(optimizer: Any) -> list[Any]:
+def chain_of(optimizer: Any) -> list[Any]:
     """The optimizers that this one wraps, innermost first, then itself. Empty for other objects."""
-    layers: list[Any] = []
+    chain: list[Any] = []
     for _ in range(_MAX_WRAPPERS):
         if _is_optimizer(optimizer):
-            layers.insert(0, optimizer)
+            chain.insert(0, optimizer)
         inner = [
             value
             for value in getattr(optimizer, "__dict__", {}).values()
-            if _is_optimizer(value) and (not layers or _same_params(value, layers[0]))
+            if _is_optimizer(value) and (not chain or _same_params(value, chain[0]))
         ]
-        if not inner or any(inner[0] is layer for layer in layers):
+        if not inner or any(inner[0] is each for each in chain):
             break
         optimizer = inner[0]
-    return layers
+    return chain
 
 
 def is_managed(optimizer: Any) -> bool:
-    return any(_REPLACED in vars(layer) for layer in layers_of(optimizer))
+    return any(_REPLACED in vars(each) for each in chain_of(optimizer))
 
 
 def check(optimizer: Any, use_masters: bool = False) -> None:
@@ -50,15 +50,15 @@ def check(optimizer: Any, use_masters: bool = False) -> None:
             "An FP16_Optimizer keeps master weights and a loss scale of its own, so it cannot be "
             "used with amp. Pass the optimizer that it wraps, and drop the FP16_Optimizer."
         )
-    if not (layers := layers_of(optimizer)):
+    if not (chain := chain_of(optimizer)):
         raise TypeError(
             "optimizers must be an optimizer or a list of them, but got "
             f"{type(optimizer).__name__}. An optimizer has `param_groups` and `step`."
         )
-    if use_masters and any(replicas.is_named(each, "ZeroRedundancyOptimizer") for each in layers):
+    if use_masters and any(replicas.is_named(each, "ZeroRedundancyOptimizer") for each in chain):
         raise RuntimeError(replicas.no_masters_for("ZeroRedundancyOptimizer"))
     if use_masters:
-        replicas.refuse_sharding(flat_params(layers[0]))
+        replicas.refuse_sharding(flat_params(chain[0]))
     _torch_support.optimizers.require()
     _torch_support.scheduler_marks.available()
 
@@ -69,35 +69,37 @@ def stepper_of(optimizer: Any) -> Stepper:
     if _REPLACED in attributes:
         return attributes["_amp_stash"].stepper  # type: ignore[no-any-return]
     check(optimizer)
-    layers = layers_of(optimizer)
+    chain = chain_of(optimizer)
     if hasattr(optimizer, "_amp_stash") and is_managed(optimizer):
         # A wrapper that forwards attributes to an initialized optimizer. apex accepted one without
         # patching its methods, so we do too.
         params = optimizer._amp_stash.stepper.params
-        params.layers += [new for new in layers if not any(new is old for old in params.layers)]
+        params.optimizers += [
+            new for new in chain if not any(new is old for old in params.optimizers)
+        ]
         params.wrapped = True
         return optimizer._amp_stash.stepper  # type: ignore[no-any-return]
     if is_managed(optimizer):
-        return _adopt(layers)
-    held = flat_params(layers[0])
+        return _adopt(chain)
+    held = flat_params(chain[0])
     use_masters = _needs_masters(held)
     check(optimizer, use_masters)
     _amp_state.start_waiting_scalers(held)
-    stepper = _adopt(layers)
+    stepper = _adopt(chain)
     stepper.params.set_up(use_masters)
     return stepper
 
 
 def prepare(optimizer: Any, policy: Policy) -> None:
     """Put an optimizer under amp. ``initialize`` calls this after it has cast the models."""
-    layers = layers_of(optimizer)
-    stepper = _adopt(layers)
+    chain = chain_of(optimizer)
+    stepper = _adopt(chain)
     stepper.loss_scale = policy.loss_scale
     stepper.params.set_up(policy.master_weights)
-    if not policy.master_weights and not isinstance(layers[0], GuardedOptimizer):
-        _amp_state.advice.check_eps(layers[0])
+    if not policy.master_weights and not isinstance(chain[0], GuardedOptimizer):
+        _amp_state.advice.check_eps(chain[0])
         if policy.model_dtype is not None:
-            for param, entry in getattr(layers[0], "state", {}).items():
+            for param, entry in getattr(chain[0], "state", {}).items():
                 if isinstance(param, torch.Tensor):
                     cast_state(entry, param.dtype)
 
@@ -112,19 +114,19 @@ def release(optimizer: Any) -> None:
     params.rebuild()
     params.plain.stop()
     for param in params.unmastered:
-        cast_state(getattr(params.layers[0], "state", {}).get(param), param.dtype)
+        cast_state(getattr(params.optimizers[0], "state", {}).get(param), param.dtype)
     del _amp_state.steppers[stepper]
-    for layer in (layer for layer in params.layers if _REPLACED in vars(layer)):
-        scheduled = hasattr(layer.step, _torch_private.STEP_IS_TRACKED)
-        for name, earlier in vars(layer).pop(_REPLACED).items():
-            del vars(layer)[name]
+    for each in (each for each in params.optimizers if _REPLACED in vars(each)):
+        scheduled = hasattr(each.step, _torch_private.STEP_IS_TRACKED)
+        for name, earlier in vars(each).pop(_REPLACED).items():
+            del vars(each)[name]
             if earlier is not None:
-                vars(layer)[name] = earlier
-        if scheduled and not hasattr(layer.step, _torch_private.STEP_IS_TRACKED):
+                vars(each)[name] = earlier
+        if scheduled and not hasattr(each.step, _torch_private.STEP_IS_TRACKED):
             # A scheduler that was built under amp warns unless it finds its mark on `step`.
-            layer.step = functools.partial(layer.step)
-            setattr(layer.step, _torch_private.STEP_IS_TRACKED, True)
-            setattr(layer, _torch_private.STEP_WAS_CALLED, True)
+            each.step = functools.partial(each.step)
+            setattr(each.step, _torch_private.STEP_IS_TRACKED, True)
+            setattr(each, _torch_private.STEP_WAS_CALLED, True)
 
 
 def guard_masters() -> None:
@@ -174,16 +176,16 @@ def _same_params(one: Any, other: Any) -> bool:
     return list(map(id, flat_params(one))) == list(map(id, flat_params(other)))
 
 
-def _adopt(layers: list[Any]) -> Stepper:
-    stash = next((vars(layer)["_amp_stash"] for layer in layers if _REPLACED in vars(layer)), None)
+def _adopt(chain: list[Any]) -> Stepper:
+    stash = next((vars(each)["_amp_stash"] for each in chain if _REPLACED in vars(each)), None)
     if stash is None:
         stepper = Stepper(_amp_state.loss_scale, _amp_state.journal, _amp_state.steppers)
         _amp_state.steppers[stepper] = None
         stash = Stash(stepper, Methods(stepper))
-    for layer in layers:
-        if _REPLACED not in vars(layer):
-            if not any(layer is known for known in stash.stepper.params.layers):
-                stash.stepper.params.layers.append(layer)
-            new = {"_amp_stash": stash, **stash.methods.for_layer(layer)}
-            vars(layer).update(new, **{_REPLACED: {name: vars(layer).get(name) for name in new}})
+    for each in chain:
+        if _REPLACED not in vars(each):
+            if not any(each is known for known in stash.stepper.params.optimizers):
+                stash.stepper.params.optimizers.append(each)
+            new = {"_amp_stash": stash, **stash.methods.for_optimizer(each)}
+            vars(each).update(new, **{_REPLACED: {name: vars(each).get(name) for name in new}})
     return stash.stepper  # type: ignore[no-any-return]

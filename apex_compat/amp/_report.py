@@ -125,7 +125,7 @@ def report() -> Report:
         steps=journal.steps,
         skipped_steps=journal.skipped,
         dtypes={
-            r.name: (r.kind, tuple(sorted(str(d).removeprefix("torch.") for d in r.output_dtypes)))
+            r.name: (r.label, tuple(sorted(str(d).removeprefix("torch.") for d in r.output_dtypes)))
             for r in seen
         },
         repairs=tuple(log.repairs.values()),

@@ -81,7 +81,7 @@ class Stash:
         params = self.stepper.params
         params.refresh()
         trained = (
-            [p for p in g["params"] if p.requires_grad] for g in params.layers[-1].param_groups
+            [p for p in g["params"] if p.requires_grad] for g in params.optimizers[-1].param_groups
         )
         return [
             [p for p in group if (id(p) in params.model_weights) == masters] for group in trained

@@ -125,8 +125,8 @@ def initialize(
 def _advise(level: str, policy: Policy, models: list[Any], optimizers: list[Any]) -> None:
     if policy.half_dtype is not torch.bfloat16:
         _amp_state.advice.check_bf16_option(f"it changes only O1 and O2, and this is {level}.")
-    layers = (_optimizers.layers_of(optimizer)[0] for optimizer in optimizers)
-    held = [param for layer in layers for param in flat_params(layer)]
+    innermost = (_optimizers.chain_of(optimizer)[0] for optimizer in optimizers)
+    held = [param for optimizer in innermost for param in flat_params(optimizer)]
     _amp_state.advice.check_flat_buffers((p for model in models for p in model.parameters()), held)
 
 

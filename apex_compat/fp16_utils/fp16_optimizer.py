@@ -67,7 +67,7 @@ class FP16_Optimizer:
         self.all_fp32_from_fp32_params = [p for group in self.fp32_from_fp32_groups for p in group]
         #: After an update: the scale still on the half gradients. The fp32 ones then have none.
         self._unscaled_from: float | None = None
-        _amp_state.took_half_model(type(self).__name__, self.all_fp16_params)
+        _amp_state.warn_if_bf16_ignored(type(self).__name__, self.all_fp16_params)
         self.maybe_print(
             f"FP16_Optimizer: {len(self.all_fp16_params)} half parameters now have fp32 masters, "
             f"and {len(self.all_fp32_from_fp32_params)} were fp32 already."

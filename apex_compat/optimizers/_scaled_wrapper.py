@@ -43,7 +43,9 @@ class ScaledWrapper:
         self.scale_window = 1000
         self.fp16_groups = [list(group["params"]) for group in self.param_groups]
         self._make_masters()
-        _amp_state.took_half_model(type(self).__name__, [p for g in self.fp16_groups for p in g])
+        _amp_state.warn_if_bf16_ignored(
+            type(self).__name__, [p for g in self.fp16_groups for p in g]
+        )
 
     @property
     def state(self) -> Any:

@@ -42,10 +42,14 @@ def _autocast_entered(on_first_use: Callable[[], None], autocast: Any) -> Block 
     region = local.state.region
     if region.replay is not None:  # the code sets autocast itself, so replay must not
         return Change(state.here().but(replay=Replay(region.replay.autocast, pending=False)))
-    if region.native:
+    if region.in_user_autocast:
         island = not _torch_private.any_autocast_enabled()
-        return None if island is region.island else Change(state.here().but(island=island))
-    if region.half or region.dtype is not None:
+        return (
+            None
+            if island is region.user_autocast_off
+            else Change(state.here().but(user_autocast_off=island))
+        )
+    if region.in_amp or region.dtype is not None:
         return None
     if not (PROTECTION and torch.is_autocast_enabled(autocast.device)):
         return None
@@ -56,14 +60,14 @@ def _autocast_entered(on_first_use: Callable[[], None], autocast: Any) -> Block 
     on_first_use()
     if not _torch_private.in_backward():
         site = blocks.site_of_line(sites.callers(), "torch.autocast block")
-        scope = blocks.scope_at(site).but(native=True, device_type=autocast.device)
+        scope = blocks.scope_at(site).but(in_user_autocast=True, device_type=autocast.device)
         return Block(scope, torch.is_grad_enabled())
     if not torch.is_grad_enabled():  # a hand-written derivative under custom_bwd
         return None
     # torch is recomputing a checkpoint whose forward pass needed no repair, and so stored no scope.
     # Custom Functions inside it still need one.
     site = blocks.site_of_line("recomputation", "recomputation")
-    return Change(blocks.scope_at(site).but(native=True, device_type=autocast.device))
+    return Change(blocks.scope_at(site).but(in_user_autocast=True, device_type=autocast.device))
 
 
 def _grad_mode_entered(_: Any) -> Change | None:
