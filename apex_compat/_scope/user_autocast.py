@@ -43,17 +43,14 @@ def _autocast_entered(on_first_use: Callable[[], None], autocast: Any) -> Block 
     if region.replay is not None:  # the code sets autocast itself, so replay must not
         return Change(state.here().but(replay=Replay(region.replay.autocast, pending=False)))
     if region.in_user_autocast:
-        island = not _torch_private.any_autocast_enabled()
-        return (
-            None
-            if island is region.user_autocast_off
-            else Change(state.here().but(user_autocast_off=island))
-        )
+        off = not _torch_private.any_autocast_enabled()
+        unchanged = off is region.user_autocast_off
+        return None if unchanged else Change(state.here().but(user_autocast_off=off))
     if region.in_amp or region.dtype is not None:
         return None
     if not (PROTECTION and torch.is_autocast_enabled(autocast.device)):
         return None
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_isolated():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or _in_fx() or is_isolated():
         return None
     if not _torch_support.protection.available():
         return None
@@ -68,6 +65,12 @@ def _autocast_entered(on_first_use: Callable[[], None], autocast: Any) -> Block 
     # Custom Functions inside it still need one.
     site = blocks.site_of_line("recomputation", "recomputation")
     return Change(blocks.scope_at(site).but(in_user_autocast=True, device_type=autocast.device))
+
+
+def _in_fx() -> bool:
+    """fx replaces ``Module.__call__`` as it traces, and would later drop a patch made then."""
+    home = getattr(torch.nn.Module.__call__, "__globals__", {}).get("__name__")
+    return bool(home == torch.fx.Tracer.__module__)
 
 
 def _grad_mode_entered(_: Any) -> Change | None:

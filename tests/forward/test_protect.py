@@ -211,6 +211,17 @@ def test_only_first_calls_and_modules_that_need_it_are_watched(protected):
     assert [repair.module for repair in amp.report().repairs] == ["Sequential.1 (Runs)"]
 
 
+def test_a_first_autocast_block_inside_fx_tracing_loses_no_patch(protected):
+    class Traced(nn.Module):
+        def forward(self, x):
+            with half():
+                return x + 1
+
+    torch.fx.symbolic_trace(Traced())
+    steps(nn.Sequential(Runs(OPS["lerp"])), batch())
+    assert [repair.module for repair in amp.report().repairs] == ["Sequential.0 (Runs)"]
+
+
 def test_a_second_model_on_the_same_line_is_watched_too(protected):
     for model in (mlp(), Runs(OPS["lerp"])):
         out, _ = steps(model, batch())[-1]
