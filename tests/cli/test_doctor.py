@@ -1,5 +1,6 @@
 import re
 
+import pytest
 import torch
 
 from apex_compat._kernels import KernelCheck, self_check
@@ -23,6 +24,7 @@ def test_the_benchmark_compares_each_kernel_with_plain_torch(monkeypatch, capsys
     assert re.search(r"2\.000 ms, plain torch +5\.000 ms +2\.5x", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_failure_comes_with_its_cause_and_its_fix(warm_python, tmp_path):
     broken = {"CXX": "no-such-compiler", "APEX_COMPAT_CACHE": str(tmp_path)}
     result = warm_python("-m", "apex_compat", "doctor", **broken)

@@ -138,6 +138,7 @@ def test_the_default_device_may_change_while_the_script_is_watched():
     assert_close(batch().half() @ torch.eye(4), batch(), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_error_that_nothing_repairs_ends_with_advice(warm_python, tmp_path):  # noqa: F811
     (script := tmp_path / "train.py").write_text(
         "import torch\nfrom apex_compat import amp\n"

@@ -12,6 +12,7 @@ def only_read(flags):
     return [] if flags is None else flags.tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("part", range(PARTS))
 def test_loops_follow_the_rules_bit_for_bit(part, device):
     seeds = range(part, 100 if device == "cpu" else 32, PARTS)
