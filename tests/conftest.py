@@ -41,3 +41,6 @@ def fresh_amp():
     yield
     if "apex_compat.amp" in sys.modules:
         sys.modules["apex_compat.amp"]._amp_state.reset()
+    # Either of these would turn off torch's fast paths in later tests, and so hide their faults.
+    assert not torch.overrides.has_torch_function((torch.empty(0),)), "a function mode is left on"
+    assert not any(map(torch.is_autocast_enabled, ("cpu", "cuda"))), "autocast is left on"

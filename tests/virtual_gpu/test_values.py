@@ -131,3 +131,17 @@ def test_data_parallel_sums_the_gradients_of_its_replicas():
     layer, x = nn.Linear(4, 3), torch.randn(6, 4)
     got = results_and_gradients(nn.DataParallel(copy.deepcopy(layer).cuda()), x.cuda())
     assert_close(got, results_and_gradients(layer, x), check_device=False)
+
+
+@pytest.mark.parametrize("padded", [[[0, 0, 0], [0, 1, 1]], [[0, 0, 0], [1, 0, 0]]])
+def test_an_encoder_nests_a_batch_only_if_its_padding_comes_last(padded):
+    torch.manual_seed(0)
+    encoder = nn.TransformerEncoder(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2
+    ).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor(padded).bool()
+    with torch.no_grad():
+        expected = encoder(x, src_key_padding_mask=padding)
+        got = encoder.cuda()(x.cuda(), src_key_padding_mask=padding.cuda())
+    assert_close(got.cpu(), expected)
+    assert bool(got[padding].eq(0).all()) == bool(padded[1][-1])  # nesting pads with zeros

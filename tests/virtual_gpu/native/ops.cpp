@@ -25,9 +25,13 @@ const Names kComposite = {"copy_", "_convolution", "convolution", "convolution_b
 const Names kReadValues = {
     "nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "unique_consecutive", "mode",
     "unique_dim_consecutive", "bincount", "repeat_interleave", "equal", "_to_sparse", "nms",
-    "linalg_eig", "_linalg_eigvals", "segment_reduce"};
+    "linalg_eig", "_linalg_eigvals", "segment_reduce", "_nested_tensor_from_mask",
+    "_nested_tensor_from_mask_left_aligned"};
 // The sparse ops that launch kernels of their own. The others are made of dense ops.
 const Names kSparse = {"_coalesce", "add", "add_", "mul", "mul_", "sparse_mask"};
+// What nn.TransformerEncoder runs on the nested tensor that it makes of a padded batch.
+const Names kNested = {
+    "_transformer_encoder_layer_fwd", "_native_multi_head_attention", "to_padded_tensor"};
 // Their results depend on the dtype's own limits, so they are not computed in fp32.
 const Names kNotWidened = {"nan_to_num", "nextafter", "nextafter_", "uniform_", "random_"};
 
@@ -71,7 +75,7 @@ class Kernel : public c10::OperatorKernel {
   Kernel(const c10::OperatorHandle& op, c10::DispatchKey key, std::string name)
       : real_(op.getComputedKernelForDispatchKey(key)),
         name_(std::move(name)),
-        whole_on_host_(key == c10::DispatchKey::SparseCUDA || kReadValues.count(name_)),
+        whole_on_host_(key != c10::DispatchKey::CUDA || kReadValues.count(name_)),
         values_(c10::Dispatcher::singleton()
                     .findSchema({"virtual_gpu::" + name_, op.operator_name().overload_name})
                     .value_or(op)),
@@ -194,6 +198,8 @@ void vgpu_wrap_kernels(const char* library) {
       wrap(*op, DispatchKey::CUDA, name);
     if (op->hasKernelForDispatchKey(DispatchKey::SparseCUDA) && kSparse.count(name))
       wrap(*op, DispatchKey::SparseCUDA, name);
+    if (op->hasKernelForDispatchKey(DispatchKey::NestedTensorCUDA) && kNested.count(name))
+      wrap(*op, DispatchKey::NestedTensorCUDA, name);
   }
 }
 
