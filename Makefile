@@ -39,8 +39,9 @@ $(BIN)/python:
 $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install -q uv
 
+# torch does not require numpy, but warns at import without it.
 $(VENV)/.runtime: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install -e . numpy
 	touch $@
 
 $(VENV)/.development: pyproject.toml | $(BIN)/python
