@@ -246,7 +246,7 @@ CURES = (
         "pass integers",
         "randomness.whole_floats",
         "cannot be interpreted as an integer",
-        ("random.Random.randrange",),
+        _in("random", "randint Random.randint Random.randrange"),
     ),
 )
 

@@ -80,7 +80,8 @@ def test_a_signal_reaches_the_script(write, number):
         import signal, time
         signal.signal(signal.SIGINT, signal.default_int_handler)
         print(flush=True)
-        time.sleep(60)
+        for _ in range(600):  # a signal that comes just before a sleep does not cut it short
+            time.sleep(0.1)
         """,
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}

@@ -22,6 +22,8 @@ _EXPANSION = 16
 _FREE_STORAGE_BYTES = 1 << 28
 _FREE_OTHER_BYTES = 1 << 20
 _DIRECTORY_ENTRY = 46
+#: An archive's last bytes: the zip64 end record, the locator with its offset, and the plain record.
+_ZIP64_END = struct.Struct("<4s52x4s4xQ4x22x")
 _BAD_DIRECTORY = (zipfile.BadZipFile, NotImplementedError, OverflowError, ValueError, struct.error)
 
 
@@ -74,6 +76,9 @@ def first_archive(window: Window) -> tuple[Window, list[zipfile.ZipInfo]]:
     size = window.size
     while True:
         archive = window.part(0, size)
+        if (start := _zip64_start(archive)) > 0:
+            size = start
+            continue
         try:
             with zipfile.ZipFile(archive) as directory:
                 records = directory.infolist()
@@ -86,6 +91,19 @@ def first_archive(window: Window) -> tuple[Window, list[zipfile.ZipInfo]]:
         if not 0 < start <= size - _DIRECTORY_ENTRY * len(records):
             raise Damaged("its zip directory is invalid")
         size = start
+
+
+def _zip64_start(window: Window) -> int:
+    """Where the last archive starts, if it ends in zip64 records as torch's do, and otherwise 0.
+
+    Recent releases of ``zipfile`` look for those records from the start of the stream, and so find
+    another archive's if that is of the same size.
+    """
+    if (end := window.size - _ZIP64_END.size) < 0:
+        return 0
+    window.seek(end)
+    record, locator, offset = _ZIP64_END.unpack(window.read(_ZIP64_END.size))
+    return end - offset if (record, locator) == (b"PK\x06\x06", b"PK\x06\x07") else 0
 
 
 def _checked_sizes(records: list[zipfile.ZipInfo], size: int) -> dict[str, int]:
