@@ -139,16 +139,17 @@ if __name__ == "__main__":
 """
 
 
-def test_children_inherit_everything_and_each_notice_comes_once(python, write, tmp_path):
+def test_children_inherit_everything_and_each_notice_comes_once(python, write, tmp_path_factory):
     write("old.py", OLD_SCRIPT)
-    (tmp_path / "tmp").mkdir()
-    result = python(*RUN, "old.py", "parent", TMPDIR=str(tmp_path / "tmp"))
+    # A short path, since the fork server's socket goes there and its address has 107 bytes at most.
+    temporary = tmp_path_factory.mktemp("tmp")
+    result = python(*RUN, "old.py", "parent", TMPDIR=str(temporary))
     names = ["parent", "spawn", "forkserver", "fork", "script", "module"]
     assert result.stdout.splitlines() == [f"{name} apex_compat Mapping" for name in names]
     first, second = result.stderr.splitlines()
     assert "old.py:5: async= is read as non_blocking=" in first
     assert "old.py:6: restored collections.Mapping" in second
-    assert not list((tmp_path / "tmp").iterdir())
+    assert not list(temporary.iterdir())
 
 
 def test_another_sitecustomize_still_runs_in_children(python, write, tmp_path):
