@@ -62,7 +62,8 @@ def forward(
         if needs_layer:
             return _layer(Call(casts, module, function), args, kwargs)
         if len(args) == 1 and not kwargs:  # the interpreter runs a call without * far faster
-            if casts.ruled_norm and (autocast or layers.fits_norm(module, args[0])):
+            is_norm = type(module) in process.ruled_norms
+            if is_norm and (autocast or layers.fits_norm(module, args[0])):
                 return _without_rules(function, module, args[0])
             return function(module, args[0])
         return function(module, *args, **kwargs)
@@ -162,7 +163,6 @@ def _nested(call: Call, args: Args, kwargs: Kwargs) -> Any:
     # A watched layer must have its inputs cast before repair takes their dtypes for a refusal.
     special |= region.watcher is not None and casts.layer is not None
     casts.fast_region = None if special or boundary.opens_region(casts, region) else region
-    casts.ruled_norm = type(call.module) in process.ruled_norms
     in_island = region.dtype is not None and not region.paused and not now.enabled
     if not _torch_private.in_backward():
         casts.nested_in = Scope(casts.site, region.but(watcher=None), now)

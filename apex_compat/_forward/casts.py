@@ -33,7 +33,6 @@ class Casts:
         forward: the function that is wrapped. A base class's, called by ``super()``, is not.
         methods: the sites of its other methods, by name.
         fast_region: a region in which a call from another module takes the fast path.
-        ruled_norm: whether it is one of `process.ruled_norms`, which may skip the op table.
         mismatched: whether it is a layer that has been given another dtype than its weights'.
         called_directly: whether it has been the outermost call of a forward pass.
         called_in_island: whether a forward pass has called it with autocast turned off.
@@ -50,7 +49,6 @@ class Casts:
         self.forward: Callable[..., Any] | None = None
         self.methods: dict[str, Site] = {}
         self.fast_region: Region | None = None
-        self.ruled_norm = False
         self.mismatched = self.called_directly = self.called_in_island = False
         self.nested_in: Any = None
         self.last_pass = self.uses = self.weights_version = 0

@@ -144,9 +144,8 @@ def _prepare(context_class: Any) -> bool:
 def _unprepare_all() -> None:
     for context_class in list(_prepared):
         entries = _torch_private.backward_entries(context_class)
-        for name in {*entries, "saved_tensors", "saved_variables", _HISTORY} & {
-            *vars(context_class)
-        }:
+        ours = {*entries, "saved_tensors", "saved_variables", _HISTORY}
+        for name in ours & {*vars(context_class)}:
             delattr(context_class, name)
         function = function_of(context_class)
         if isinstance(ours := vars(function).get("forward"), _Forward):

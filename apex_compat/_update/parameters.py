@@ -48,6 +48,10 @@ class Parameters:
         """Whether the masters have been put in."""
         return self._ids is not None
 
+    def add_optimizers(self, chain: list[Any]) -> None:
+        """Add those that are not in ``optimizers`` yet."""
+        self.optimizers += [new for new in chain if id(new) not in map(id, self.optimizers)]
+
     def held(self) -> list[Tensor]:
         return flat_params(self.optimizers[-1])
 

@@ -32,7 +32,7 @@ class Methods:
         self._running = False
 
     def for_optimizer(self, optimizer: Any) -> dict[str, Method]:
-        """The methods to set on ``optimizer``, which is an optimizer or a wrapper around one."""
+        """The methods to set on an optimizer, or on a wrapper around one."""
         ours: dict[str, Method] = dict.fromkeys(_custom_methods(optimizer), self._custom)
         ours |= {
             "step": functools.partial(self._step, optimizer, _may_skip_by_itself(optimizer)),
@@ -42,9 +42,8 @@ class Methods:
             "add_param_group": self._add_param_group,
         }
         present = (name for name in ours if hasattr(optimizer, name))
-        return {
-            name: self._bound(optimizer, name, ours[name]) for name in present
-        } | self._private()
+        bound = {name: self._bound(optimizer, name, ours[name]) for name in present}
+        return bound | self._private()
 
     def _bound(self, optimizer: Any, name: str, ours: Method) -> Method:
         """``ours`` as a bound method with the original's attributes. LR schedulers need both."""
@@ -138,9 +137,8 @@ class Methods:
 
 def _may_skip_by_itself(optimizer: Any) -> bool:
     """Whether its ``step`` can skip on the device, and nothing but a scheduler has wrapped it."""
-    unwrapped = "step" not in vars(optimizer) or hasattr(
-        optimizer.step, _torch_private.STEP_IS_TRACKED
-    )
+    own = vars(optimizer).get("step")
+    unwrapped = own is None or hasattr(own, _torch_private.STEP_IS_TRACKED)
     return unwrapped and (type(optimizer) in TAKE_FOUND_INF or obeys_guard(type(optimizer)))
 
 

@@ -74,9 +74,7 @@ def stepper_of(optimizer: Any) -> Stepper:
         # A wrapper that forwards attributes to an initialized optimizer. apex accepted one without
         # patching its methods, so we do too.
         params = optimizer._amp_stash.stepper.params
-        params.optimizers += [
-            new for new in chain if not any(new is old for old in params.optimizers)
-        ]
+        params.add_optimizers(chain)
         params.wrapped = True
         return optimizer._amp_stash.stepper  # type: ignore[no-any-return]
     if is_managed(optimizer):
@@ -184,8 +182,7 @@ def _adopt(chain: list[Any]) -> Stepper:
         stash = Stash(stepper, Methods(stepper))
     for each in chain:
         if _REPLACED not in vars(each):
-            if not any(each is known for known in stash.stepper.params.optimizers):
-                stash.stepper.params.optimizers.append(each)
+            stash.stepper.params.add_optimizers([each])
             new = {"_amp_stash": stash, **stash.methods.for_optimizer(each)}
             vars(each).update(new, **{_REPLACED: {name: vars(each).get(name) for name in new}})
     return stash.stepper  # type: ignore[no-any-return]
